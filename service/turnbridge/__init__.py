@@ -1,0 +1,1 @@
+"""Token-exact multi-turn, multimodal rollouts for reinforcement learning on vLLM."""

@@ -1,0 +1,51 @@
+"""What the renderer hands to the rest of the service."""
+
+from msgspec import Struct
+
+from turnbridge.chat import Attachment, Call, Message
+from turnbridge.wire.tokens import ToolCallError
+
+
+class Placeholder(Struct, frozen=True):
+    """Exactly the logical tokens that vLLM replaces with one media item."""
+
+    attachment: Attachment
+    offset: int
+    length: int
+
+
+class Carry(Struct, frozen=True, omit_defaults=True):
+    """All that the renderer needs to know of a branch to bridge onto it. Stored with each turn; never grows."""
+
+    stop_token: int | None = None
+    """The stop token that ended the reply, or None when the reply was cut."""
+
+
+class Tail(Struct, frozen=True):
+    """The logical tokens between the parent's last sampled token and the next one. Offsets count from its start."""
+
+    token_ids: list[int]
+    content: list[tuple[int, int]]
+    """Ordered, disjoint `[start, end)` spans of message bodies. They cover every placeholder."""
+    placeholders: list[Placeholder]
+    """In prompt order."""
+
+
+class Previous(Struct, frozen=True):
+    """The turn that a tail follows."""
+
+    reply: Message
+    carry: Carry
+
+
+class TextDelta(Struct, frozen=True):
+    reasoning: str = ""
+    content: str = ""
+
+
+class Reply(Struct, frozen=True):
+    content: str
+    reasoning: str | None
+    calls: tuple[Call, ...]
+    call_errors: tuple[ToolCallError, ...]
+    carry: Carry

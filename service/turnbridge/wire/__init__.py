@@ -1,0 +1,1 @@
+"""The JSON and MessagePack types of the public contract, shared by the server and the client."""

@@ -1,0 +1,31 @@
+"""NumPy arrays on the wire: lists in JSON, and `{dtype, shape, data}` with little-endian bytes in MessagePack."""
+
+from typing import Any, get_args
+
+import msgspec
+import numpy as np
+
+Ints = np.ndarray[tuple[int, ...], np.dtype[np.int32]]
+Bytes = np.ndarray[tuple[int, ...], np.dtype[np.uint8]]
+Bools = np.ndarray[tuple[int, ...], np.dtype[np.bool_]]
+Floats = np.ndarray[tuple[int, ...], np.dtype[np.float64]]
+
+
+def scalar_type(annotation: Any) -> Any:
+    """The element type of one of the aliases above."""
+    return get_args(get_args(annotation)[1])[0]
+
+
+def _pack(array: Any) -> dict[str, Any]:
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": array.data}
+
+
+def unpack(annotation: Any, value: Any) -> Any:
+    """The `dec_hook` for either encoding."""
+    if isinstance(value, dict):
+        return np.frombuffer(bytearray(value["data"]), value["dtype"]).reshape(value["shape"])
+    return np.array(value, scalar_type(annotation))
+
+
+to_json = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
+to_msgpack = msgspec.msgpack.Encoder(enc_hook=_pack).encode

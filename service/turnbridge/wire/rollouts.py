@@ -1,0 +1,106 @@
+"""Requests and replies of the rollout routes."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from turnbridge.wire.messages import AssistantMessage, ChatMessage
+from turnbridge.wire.sampling import Positive, Sampling
+from turnbridge.wire.tokens import FinishReason, Fork, MediaSpan, ToolCallError, Usage, WeightVersion
+
+Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    tools: list[dict[str, Any]] | None = None
+    sampling: Sampling | None = None
+    template_kwargs: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
+    adapter: Name | None = None
+    cache_salt: Name | None = None
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    group: Name | None = None
+    max_turns: Positive | None = None
+    max_context_tokens: Positive | None = None
+    earlier_reasoning: Literal["keep", "template"] | None = None
+    """`template` drops earlier reasoning where the chat template does, by starting a new branch."""
+    train_constrained: bool | None = None
+    """Put replies that were sampled under a grammar in the loss mask."""
+    harness_sampling: bool | None = None
+    """Let a harness's temperature, `top_p`, `top_k`, penalties and seed override the rollout's."""
+
+
+class RolloutCreated(Struct, frozen=True):
+    id: str
+    base_url: str
+    anthropic_base_url: str
+    api_key: str
+
+
+class TurnRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    parent: str | None
+    messages: list[ChatMessage]
+    sampling: Sampling | None = None
+    stream: bool | None = None
+
+
+class FinishRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    reward: float | None = None
+    metadata: dict[str, Any] | None = None
+    """Merged into the rollout's metadata, key by key."""
+
+
+class RolloutSummary(Struct, frozen=True):
+    id: str
+    created_at: float
+    updated_at: float
+    finished: bool
+    reward: float | None
+    group: str | None
+    metadata: dict[str, Any]
+    num_turns: int
+
+
+class RolloutPage(Struct, frozen=True):
+    rollouts: list[RolloutSummary]
+    next: str | None
+    """Pass it as `after` to get the next page."""
+
+
+class TurnSummary(Struct, frozen=True):
+    """A turn without its token arrays. Its `messages` hold `sha256:HASH` in place of each file."""
+
+    id: str
+    parent: str | None
+    created_at: float
+    start: int
+    messages: list[ChatMessage]
+    message: AssistantMessage
+    finish_reason: FinishReason
+    stop_reason: int | str | None
+    sampling: Sampling
+    usage: Usage
+    fork: Fork | None
+    tool_call_errors: list[ToolCallError]
+    media: list[MediaSpan]
+    weight_versions: list[WeightVersion]
+    delivered: bool
+    """False while nobody has seen the reply, which keeps the turn out of exports."""
+
+
+class RolloutTree(RolloutSummary, frozen=True):
+    base_url: str
+    anthropic_base_url: str
+    api_key: str
+    options: RolloutOptions
+    turns: list[TurnSummary]
+
+
+class ErrorDetail(Struct, frozen=True):
+    code: str
+    message: str
+    param: str | None
+
+
+class ErrorBody(Struct, frozen=True):
+    error: ErrorDetail
