@@ -1,0 +1,35 @@
+from typing import Literal
+
+import msgspec
+
+from tests.support.fake_engine.values import Routing
+
+
+class Options(msgspec.Struct, forbid_unknown_fields=True):
+    """How the fake behaves. Each is read on every request, so a test may change it between turns."""
+
+    # Which server to answer as. An old prime-rl ignores `content_parts`.
+    shape: Literal["stock", "0.32", "rust", "prime-rl", "old-prime-rl"] = "stock"
+    served_model_name: str | None = None
+    adapters: list[str] = []
+    api_key: str | None = None
+    max_model_len: int = 32768
+    ranks: int = 1
+    logprobs_mode: Literal["processed_logprobs", "raw_logprobs"] = "processed_logprobs"
+    routing: Routing | None = Routing()
+    sampling_masks: bool = False
+
+    media_tokens: int | None = None  # embeddings for each item; by default 2 to 9, by the file's bytes
+    wrap_images: bool = False  # put other tokens around an image's, inside its range, as SmolVLM always does
+    decode_media: bool = False  # refuse files that do not decode
+    max_media: int = 999  # of one modality in a prompt
+
+    seed: int = 0
+    reply_tokens: int = 8  # the length of an unscripted reply, with its stop token
+    stop_token_id: int | None = None  # what ends a reply; by default the checkpoint's first
+    obey_bad_words: bool = True
+
+    request_delay: float = 0.0  # seconds before the first token
+    token_delay: float = 0.0
+    tokens_per_chunk: int = 1
+    record: bool = True

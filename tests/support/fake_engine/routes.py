@@ -1,0 +1,153 @@
+"""vLLM's routes, and under /fake the controls for a fake that runs as a process."""
+
+import asyncio
+
+import msgspec
+from aiohttp import web
+
+from tests.support.fake_engine.faults import JsonFault, Refusal
+from tests.support.fake_engine.generation import Exchange, Generation, json_response
+from tests.support.fake_engine.options import Options
+
+
+class Routes:
+    def __init__(self, engine):
+        self._engine = engine
+        self._restart = None
+
+    def app(self):
+        app = web.Application(client_max_size=2**32, middlewares=[self._check_key])
+        for path, handler in {
+            "/health": self._health,
+            "/version": self._version,
+            "/v1/models": self._models,
+            "/metrics": self._metrics,
+            "/is_paused": self._is_paused,
+            "/fake/exchanges": self._exchanges,
+            "/fake/stats": self._stats,
+        }.items():
+            app.router.add_get(path, handler)
+        for path, handler in {
+            "/inference/v1/generate": self._generate,
+            "/tokenize": self._tokenize,
+            "/pause": self._pause,
+            "/resume": self._resume,
+            "/update_weight_version": self._update_weight_version,
+            "/reset_mm_cache": self._reset_mm_cache,
+            "/fake/script": self._script,
+            "/fake/faults": self._faults,
+            "/fake/options": self._options,
+            "/fake/{action:hold|release}": self._gate,
+            "/fake/restart": self._crash,
+        }.items():
+            app.router.add_post(path, handler)
+        return app
+
+    @web.middleware
+    async def _check_key(self, request, handler):
+        key = self._engine.options.api_key
+        guarded = request.path.startswith(("/v1/", "/inference/"))
+        if key and guarded and request.headers.get("authorization") != f"Bearer {key}":
+            return json_response({"error": "Unauthorized"}, 401)
+        return await handler(request)
+
+    async def _generate(self, request):
+        body = await request.read()
+        try:
+            if request.content_type != "application/json":
+                raise ValueError("Unsupported Media Type: Only 'application/json' is allowed")
+            fields = msgspec.json.decode(body, type=dict)
+        except ValueError as error:
+            return json_response(Refusal(str(error)).body, 400)
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        return await Generation(self._engine, request, Exchange(fields, headers, len(body))).respond()
+
+    async def _health(self, request):
+        return web.Response()
+
+    async def _version(self, request):
+        return json_response({"version": "0.32.0" if self._engine.options.shape == "0.32" else "0.36.0"})
+
+    async def _models(self, request):
+        name, options = self._engine.model_name, self._engine.options
+        cards = [(name, None, options.max_model_len), *((adapter, name, None) for adapter in options.adapters)]
+        data = [
+            {"id": card, "object": "model", "owned_by": "vllm", "root": card, "parent": parent, "max_model_len": length}
+            for card, parent, length in cards
+        ]
+        return json_response({"object": "list", "data": data})
+
+    async def _tokenize(self, request):
+        body = await request.json()
+        tokens = self._engine.checkpoint.encode(body["prompt"], body.get("add_special_tokens", True))
+        limit = self._engine.options.max_model_len
+        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": None})
+
+    async def _metrics(self, request):
+        engine, name = self._engine, "vllm:num_requests_running"
+        lines = [f"# HELP {name} Number of requests in model execution batches.", f"# TYPE {name} gauge"]
+        for rank in range(engine.options.ranks):
+            running = sum(run.rank == rank for run in engine.scheduler.runs)
+            lines.append(f'{name}{{engine="{rank}",model_name="{engine.model_name}"}} {running:.1f}')
+        return web.Response(text="\n".join(lines) + "\n")
+
+    async def _pause(self, request):
+        query = request.query
+        await self._engine.pause(query.get("mode", "abort"), query.get("clear_cache", "true").lower() == "true")
+        return json_response({"status": "paused"})
+
+    async def _resume(self, request):
+        self._engine.resume()
+        return json_response({"status": "resumed"})
+
+    async def _is_paused(self, request):
+        return json_response({"is_paused": self._engine.scheduler.pause_mode is not None})
+
+    async def _update_weight_version(self, request):
+        version = (await request.json())["new_version"]
+        self._engine.set_weight_version(version)
+        return json_response({"success": True, "new_version": version})
+
+    async def _reset_mm_cache(self, request):
+        self._engine.clear_media_cache()
+        return web.Response()
+
+    async def _exchanges(self, request):
+        return json_response(self._engine.exchanges[int(request.query.get("start", 0)) :])
+
+    async def _stats(self, request):
+        engine = self._engine
+        counts = {"requests": engine.num_requests, "bytes": engine.num_bytes, "probes": engine.num_probes}
+        return json_response(counts | {"running": len(engine.scheduler.runs), "held": engine.scheduler.num_blocked})
+
+    async def _script(self, request):
+        self._engine.script(*await request.json())
+        return web.Response()
+
+    async def _faults(self, request):
+        self._engine.fail(*msgspec.json.decode(await request.read(), type=list[JsonFault]))
+        return web.Response()
+
+    async def _options(self, request):
+        changes = await request.json()
+        checked = msgspec.convert(changes, Options)
+        for name in changes:
+            setattr(self._engine.options, name, getattr(checked, name))
+        return web.Response()
+
+    async def _gate(self, request):
+        getattr(self._engine, request.match_info["action"])()
+        return web.Response()
+
+    async def _crash(self, request):
+        """Answer, then go down for `seconds`. Unlike a new process, the engine keeps its record."""
+        response = web.Response()
+        await response.prepare(request)
+        await response.write_eof()
+        self._restart = asyncio.create_task(self._go_down(float(request.query.get("seconds", 0))))
+        return response
+
+    async def _go_down(self, seconds):
+        await self._engine.stop()
+        await asyncio.sleep(seconds)
+        await self._engine.start()
