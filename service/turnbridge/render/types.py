@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from turnbridge.chat import Attachment, Call, Message
+from turnbridge.chat import Attachment, Call, Message, Modality
 from turnbridge.wire.tokens import ToolCallError
 
 
@@ -19,6 +19,13 @@ class Carry(Struct, frozen=True, omit_defaults=True):
 
     stop_token: int | None = None
     """The stop token that ended the reply, or None when the reply was cut."""
+    media: dict[Modality, int] = {}
+    """How many items the branch holds, for templates that number them."""
+    switches: tuple[str, ...] = ()
+    """The template's switches, such as `/no_think`, that the system prompt holds."""
+    has_results: bool = False
+    has_reasoning: bool = False
+    """Whether a message before the reply holds reasoning."""
 
 
 class Tail(Struct, frozen=True):
@@ -29,6 +36,10 @@ class Tail(Struct, frozen=True):
     """Ordered, disjoint `[start, end)` spans of message bodies. They cover every placeholder."""
     placeholders: list[Placeholder]
     """In prompt order."""
+    carry: Carry = Carry()
+    """The branch up to the end of this tail."""
+    in_reasoning: bool = False
+    """Whether the generation prompt opens a reasoning block."""
 
 
 class Previous(Struct, frozen=True):

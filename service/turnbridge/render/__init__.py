@@ -1,0 +1,21 @@
+"""Chat messages to logical tokens, and sampled tokens back to a message. The model's own template is the truth."""
+
+import logging
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from turnbridge.render.parser import ReplyParser
+    from turnbridge.render.renderer import Renderer
+
+__all__ = ["Renderer", "ReplyParser"]
+
+# transformers says so on import, but the service has no torch by design.
+logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())
+
+
+def __getattr__(name: str) -> Any:
+    """Import transformers on first use only: `turnbridge.render.types` has no need of it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("turnbridge.render.renderer"), name)

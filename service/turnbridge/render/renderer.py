@@ -1,0 +1,132 @@
+"""One renderer for every model."""
+
+import codecs
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from msgspec import structs
+
+from turnbridge.chat import MM_TOKEN_TYPES, Message, Setup
+from turnbridge.errors import StartupError
+from turnbridge.render.bridge import Bridge
+from turnbridge.render.checkpoint import Checkpoint, load_checkpoint
+from turnbridge.render.grammar import call_grammar
+from turnbridge.render.parser import ReplyParser
+from turnbridge.render.probe import ANSWER, CALLING, RESULT, USER, find_turn_end, probe, tool
+from turnbridge.render.profile import choose_profile, has_encoder
+from turnbridge.render.replies import ReplyFormat, is_markup
+from turnbridge.render.setups import check_setup
+from turnbridge.render.shield import Shield
+from turnbridge.render.tail import Shields, TailWriter
+from turnbridge.render.template import Template
+from turnbridge.render.types import Previous, Tail
+from turnbridge.render.vocab import Vocab
+from turnbridge.wire.sampling import StructuredOutputs
+
+__all__ = ["Renderer", "ReplyParser"]
+
+
+class Renderer:
+    """Immutable once made, so threads can share it."""
+
+    @classmethod
+    def load(cls, model: str, *, profile: Path | None = None, chat_template: Path | None = None) -> Self:
+        """`model` is a Hub name or a folder. Raises StartupError if it cannot be served exactly."""
+        return cls(load_checkpoint(model), profile, chat_template)
+
+    def __init__(self, checkpoint: Checkpoint, profile_path: Path | None, template_path: Path | None) -> None:
+        self._vocab = vocab = Vocab(checkpoint.tokenizer)
+        choice = choose_profile(checkpoint, vocab.added, profile_path, template_path)
+        self._profile = profile = choice.profile
+        self._template = template = Template(choice.chat_template, checkpoint.named_tokens)
+        self._replies = ReplyFormat(profile.response_template, vocab.added, profile.call_openers)
+        self.profile_names = choice.names
+        self.config = checkpoint.config
+        self.chat_template = template.source
+        self.vocab_size = vocab.size
+        self.call_openers = self._replies.call_openers
+        self.parses_calls = self._replies.parses_calls
+        self.parses_reasoning = self._replies.reasoning is not None
+        self.fingerprint = {
+            "tokenizer": vocab.fingerprint,
+            "template": hashlib.sha256(template.source.encode()).hexdigest(),
+        }
+
+        known = {name: tokens for name, tokens in profile.media.items() if vocab.added.keys() >= {*tokens.replaced}}
+        media = {name: tokens for name, tokens in known.items() if has_encoder(self.config, name)}
+        embeds = {name: tokens.embeds or tokens.token for name, tokens in known.items()}
+        self.banned_words = sorted({*embeds.values(), *(tokens.token for tokens in known.values())})
+        self.placeholder_ids = frozenset(vocab.added[token] for token in self.banned_words)
+        self.mm_token_type_id_map = {vocab.added[embeds[name]]: MM_TOKEN_TYPES[name] for name in media}
+        self.abilities = probe(template, {name: "".join(tokens.replaced) for name, tokens in media.items()})
+        self.modalities = frozenset(modality for _, modality in self.abilities.media)
+
+        stops = [token for token, id in vocab.added.items() if id in checkpoint.eos_ids or token in profile.stop_tokens]
+        turn_end = profile.history_close or find_turn_end(template, self.abilities.form, vocab.added, stops)
+        stops += [] if profile.history_close else [turn_end]
+        self.stop_token_ids = list(dict.fromkeys([*checkpoint.eos_ids, *(vocab.added[token] for token in stops)]))
+
+        control = {*vocab.special, *stops, turn_end, *self.banned_words}
+        markup = {token for token in vocab.added if is_markup(token) and token in template.source}
+        shields = Shields(Shield(control), Shield(control | markup))
+        self._bridge = Bridge(template, self.abilities, {*stops, turn_end}, shields.text)
+        self._self_check()
+        self._writer = TailWriter(vocab, self._bridge, self.abilities, shields, media, self._replies, turn_end)
+
+    def encode(self, text: str) -> list[int]:
+        """Added tokens are recognised, and no BOS is added."""
+        return self._vocab.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._vocab.decode(ids)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text of each token. A character that is split over several goes to the last of them."""
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        pieces = self._vocab.token_bytes(ids)
+        return [utf8.decode(piece, at == len(pieces)) for at, piece in enumerate(pieces, start=1)]
+
+    def check_setup(self, setup: Setup) -> None:
+        check_setup(setup, self._template, self.abilities, self.parses_calls)
+
+    def render(self, setup: Setup, messages: Sequence[Message], previous: Previous | None, *, max_tokens: int) -> Tail:
+        """The tokens from the owed part of the parent's close through the generation prompt.
+
+        Text that plainly exceeds `max_tokens` is refused early. The exact count is the caller's to check.
+        """
+        return self._writer.write(setup, messages, previous, max_tokens)
+
+    def parser(self, setup: Setup, tail: Tail, stops: Sequence[str]) -> ReplyParser:
+        return ReplyParser(self._vocab, self._replies, self.stop_token_ids, setup, tail, stops)
+
+    def new_call_id(self, seed: str) -> str:
+        return self.abilities.form.new_call_id(seed)
+
+    def drops_reasoning(self, setup: Setup, messages: Sequence[Message], previous: Previous | None) -> bool:
+        """Whether the template, given the whole history and then `messages`, would leave out reasoning in it."""
+        return previous is not None and self._bridge.drops_reasoning(setup, messages, previous)
+
+    def split_reasoning(self, text: str) -> tuple[str | None, str]:
+        return self._replies.split_reasoning(text)
+
+    def call_grammar(
+        self, setup: Setup, names: Sequence[str], *, parallel: bool, tail: Tail | None = None
+    ) -> StructuredOutputs:
+        """Force a call to one of `names`. Without the turn's `tail`, the prompt is taken to end as a first one does."""
+        tail = tail or self.render(Setup(template_kwargs=setup.template_kwargs), [USER], None, max_tokens=2**31)
+        syntax = self._profile.call_syntax
+        return call_grammar(syntax, self._replies, self._vocab.added, setup.tools, names, parallel, tail.in_reasoning)
+
+    def _self_check(self) -> None:
+        """Compare bridged tails with whole renders, on a longer history than the one that stands in for it."""
+        setup = Setup([tool("search")] if self.abilities.prints_tools else [])
+        history = [USER, ANSWER, Message("user", ("And then?",)), ANSWER, USER]
+        if not self._bridge.agrees([*history, ANSWER], [USER], setup):
+            raise StartupError(
+                "The chat template's text for a user message depends on the turns before it in a way that "
+                "cannot be bridged exactly. Give another with --chat-template FILE."
+            )
+        if not self._bridge.agrees([*history, CALLING], [RESULT], setup):
+            self.abilities = structs.replace(self.abilities, roles=self.abilities.roles - {"tool"})

@@ -1,0 +1,95 @@
+"""The form of a model's replies, compiled from a transformers `response_template`."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+import regex
+from msgspec import Struct
+from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template
+
+from turnbridge.errors import StartupError
+from turnbridge.render.shield import spelling_pattern
+
+Kind = Literal["content", "reasoning", "calls"]
+KINDS: dict[str, Kind] = {
+    "reasoning_content": "reasoning",
+    "reasoning": "reasoning",
+    "thinking": "reasoning",
+    "tool_calls": "calls",
+}
+
+
+class Delimiter(Struct, frozen=True):
+    pattern: regex.Pattern[str]
+    unsettled: regex.Pattern[str]
+    """Never matches in full. Its partial match is the first place where more text could change the outcome."""
+
+    @classmethod
+    def of(cls, pattern: regex.Pattern[str]) -> "Delimiter":
+        return cls(pattern, regex.compile(rf"(?:{pattern.pattern})[^\s\S]", pattern.flags))
+
+
+class Region(Struct, frozen=True):
+    kind: Kind
+    open: Delimiter | None
+    """None for the region that holds whatever no other claims."""
+    close: Delimiter | None
+    field: ResponseTemplateField | None = None
+
+
+class ReplyFormat:
+    def __init__(self, response_template: dict[str, Any], added: dict[str, int], call_openers: Collection[str]) -> None:
+        regions = [_region(field) for field in _fields(response_template)]
+        self.outside = next((region for region in regions if region.open is None), Region("content", None, None))
+        self.regions = [region for region in regions if region.open is not None]
+        self.text_regions = [region for region in self.regions if region.kind != "calls"]
+        self.reasoning = next((region for region in self.regions if region.kind == "reasoning"), None)
+        self.parses_calls = len(self.text_regions) < len(self.regions)
+        self.call_openers = [token for token in call_openers if token in added]
+
+        delimiters = [d.pattern.pattern for region in regions for d in (region.open, region.close) if d]
+        unescaped = "\0".join([*delimiters, *self.call_openers]).replace("\\", "")
+        self.markup_ids = {id: token for token, id in added.items() if is_markup(token) and token in unescaped}
+        """The added tokens that delimiters are made of. Spelled in ordinary tokens, they are only text."""
+        self.markup = spelling_pattern(self.markup_ids.values())
+
+    def opens_reasoning(self, generation_prompt: str) -> bool:
+        if self.reasoning is None or self.reasoning.open is None:
+            return False
+        ends = [match.end() for match in self.reasoning.open.pattern.finditer(generation_prompt)]
+        close = self.reasoning.close
+        return bool(ends) and not (close and close.pattern.search(generation_prompt, ends[-1]))
+
+    def split_reasoning(self, text: str) -> tuple[str | None, str]:
+        """Reasoning counts at the start only. Its opening tag is missing if the prompt held it."""
+        own = self.reasoning
+        tags = [(own.open.pattern, own.close.pattern)] if own and own.open and own.close else []
+        for open, close in [*tags, (regex.compile("<think>"), regex.compile("</think>"))]:
+            opened = open.match(text, len(text) - len(text.lstrip()))
+            closed = close.search(text, opened.end() if opened else 0)
+            if opened or (closed and closed[0] and not open.search(text, 0, closed.start())):
+                reasoning = text[opened.end() if opened else 0 : closed.start() if closed else None]
+                return reasoning.strip() or None, text[closed.end() :].lstrip() if closed else ""
+        return None, text
+
+
+def is_markup(token: str) -> bool:
+    """Some tokenizers also add runs of whitespace and plain words."""
+    return len(token) > 1 and not all(char.isalnum() or char.isspace() or char == "▁" for char in token)
+
+
+def _fields(response_template: dict[str, Any]) -> list[ResponseTemplateField]:
+    if not response_template:
+        return []
+    # The anchor finds the generation prompt in a whole chat. The renderer knows where that is.
+    anchored = "start_anchor_pattern" in response_template
+    try:
+        loaded = load_response_template(response_template if anchored else {"start_anchor": "\0"} | response_template)
+    except ValueError as error:
+        raise StartupError(f"The response_template is not valid: {error}") from error
+    return list(loaded.fields.values())
+
+
+def _region(field: ResponseTemplateField) -> Region:
+    open, close = (pattern and Delimiter.of(pattern) for pattern in (field.open_re, field.close_re))
+    return Region(KINDS.get(field.name, "content"), open, close, field)

@@ -1,0 +1,168 @@
+"""Sort a reply's text into content, reasoning and tool calls as it arrives.
+
+transformers' own parser cannot go on after a malformed call, and does not say whether a call was closed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import regex
+
+from turnbridge.chat import Call
+from turnbridge.render.calls import MalformedCall, read_calls
+from turnbridge.render.replies import Delimiter, Region, ReplyFormat
+from turnbridge.render.types import TextDelta
+from turnbridge.wire.tokens import ToolCallError
+
+
+class Prose:
+    """Text that grows. Whitespace beside markup belongs to the markup, unless it parts two runs of text."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._taken = 0
+        self._space = ""
+        self._after_markup = False
+
+    def add(self, text: str) -> None:
+        if self._after_markup and (self._space or not self._pieces):
+            text = text.lstrip()
+        if core := text.rstrip():
+            self._pieces.append(self._space + core)
+            self._space, self._after_markup = text[len(core) :], False
+        else:
+            self._space += text
+
+    def markup(self) -> None:
+        self._after_markup = True
+        if not self._pieces:
+            self._space = ""
+
+    def end(self) -> None:
+        if not self._after_markup:
+            self._pieces.append(self._space)
+
+    def take(self) -> str:
+        """What has been settled since the last time."""
+        start, self._taken = self._taken, len(self._pieces)
+        return "".join(self._pieces[start:])
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+
+class Scanner:
+    def __init__(self, format: ReplyFormat, tools: list[dict[str, Any]], in_reasoning: bool) -> None:
+        self.content, self.reasoning = Prose(), Prose()
+        self.calls: list[Call] = []
+        self.errors: list[ToolCallError] = []
+        self.markup_at: set[int] = set()
+        """Where in the text a markup token was sampled as itself."""
+        self._format = format
+        self._tools = tools
+        self._openable = format.regions if tools else format.text_regions
+        self._region = format.reasoning if in_reasoning and format.reasoning else format.outside
+        self._opening: regex.Match[str] | None = None
+        self._text = ""
+        self._done = 0
+        self._limit: int | None = None
+        if in_reasoning:
+            self._at_markup()
+
+    def feed(self, text: str) -> TextDelta:
+        if text:
+            self._text += text
+            self._scan(final=False)
+        return TextDelta(self.reasoning.take(), self.content.take())
+
+    def finish(self, text: str, ending: str) -> TextDelta:
+        """`ending` is the stop token or string. It can close a region, but is never part of one."""
+        self._limit = len(self._text) + len(text)
+        self._text += text + ending
+        self._scan(final=True)
+        if self._region.kind == "calls" and self._opening:
+            if self._region.close is None:
+                self._end_calls(self._opening, None)
+            else:
+                self._keep_as_text(self._opening.start(), len(self._text), "The tool call was not closed.")
+        self._report_stray_openers()
+        self.content.end()
+        return TextDelta(self.reasoning.take(), self.content.take())
+
+    def _scan(self, final: bool) -> None:
+        while True:
+            watched = self._watched()
+            settled = len(self._text) if final else self._settled(watched)
+            found = [(match, region) for each, region in watched if (match := self._find(each))]
+            match, region = min(found, key=lambda f: (f[0].start(), -f[0].end()), default=(None, self._region))
+            if match is None or (not final and match.start() >= settled):
+                self._pass(settled)
+                return
+            self._pass(match.start())
+            if self._region.kind == "calls" and self._opening:
+                self._end_calls(self._opening, match)
+            elif region.kind != "calls":
+                self._at_markup()
+            self._region, self._opening, self._done = region, match, match.end()
+
+    def _watched(self) -> list[tuple[Delimiter, Region]]:
+        """The delimiters that can come next, and the region that each leads to."""
+        outside = self._format.outside
+        watched = [(self._region.close, outside)] if self._region.close else []
+        if self._region is outside:
+            watched += [(region.open, region) for region in self._openable if region.open]
+        return watched
+
+    def _settled(self, watched: Sequence[tuple[Delimiter, Region]]) -> int:
+        partial = (each.unsettled.search(self._text, self._done, partial=True) for each, _ in watched)
+        return min((match.start() for match in partial if match), default=len(self._text))
+
+    def _find(self, delimiter: Delimiter) -> regex.Match[str] | None:
+        start = self._done
+        while start <= len(self._text) and (match := delimiter.pattern.search(self._text, start)):
+            spelled = self._format.markup.finditer(self._text, *match.span())
+            # An empty match may not undo the one before it, or the scan would never move on.
+            stuck = self._region is self._format.outside and self._opening and self._opening.end() == match.end()
+            if not stuck and all(token.start() in self.markup_at for token in spelled):
+                return match
+            start = match.start() + 1
+        return None
+
+    def _pass(self, end: int) -> None:
+        if self._region.kind != "calls":
+            prose = self.reasoning if self._region.kind == "reasoning" else self.content
+            prose.add(self._slice(self._done, end))
+        self._done = end
+
+    def _slice(self, start: int, end: int) -> str:
+        return self._text[start : end if self._limit is None else min(end, self._limit)]
+
+    def _at_markup(self) -> None:
+        self.content.markup()
+        self.reasoning.markup()
+
+    def _end_calls(self, opening: regex.Match[str], closing: regex.Match[str] | None) -> None:
+        start, end = closing.span() if closing else (len(self._text), len(self._text))
+        groups = [match.groupdict() for match in (opening, closing) if match]
+        captures = {name: text for group in groups for name, text in group.items() if text is not None}
+        try:
+            calls, errors = read_calls(self._slice(opening.end(), start), self._region, captures, self._tools)
+        except MalformedCall as error:
+            self._keep_as_text(opening.start(), end, str(error))
+        else:
+            self.calls += calls
+            self.errors += errors
+            self._at_markup()
+
+    def _keep_as_text(self, start: int, end: int, detail: str) -> None:
+        self.content.add(self._slice(start, end))
+        self.errors.append(ToolCallError("malformed", detail))
+
+    def _report_stray_openers(self) -> None:
+        """A call can be so malformed that no region opens."""
+        if self._tools and not self.errors:
+            for opener in self._format.call_openers:
+                if opener in self.content.text and any(self._text.startswith(opener, at) for at in self.markup_at):
+                    self.errors.append(ToolCallError("malformed", f"No tool call follows {opener}."))
+                    return

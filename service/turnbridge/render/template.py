@@ -1,0 +1,117 @@
+"""A chat template, and messages in the form that it takes."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from turnbridge.chat import Call, Message, Role, Setup
+from turnbridge.errors import InvalidRequest
+from turnbridge.render.markers import BREAK
+
+Entry = dict[str, Any]
+"""A message as a template reads it."""
+
+SHORT_ID_LENGTH = 9
+
+
+class TemplateFailure(Exception):
+    """The template raised, on purpose or not."""
+
+
+class Template(Struct, frozen=True):
+    source: str
+    named_tokens: dict[str, str]
+
+    def render(self, entries: list[Entry], setup: Setup, *, generation_prompt: bool = True) -> str:
+        try:
+            texts: Any = render_jinja_template(
+                [entries],
+                tools=list(setup.tools) or None,
+                chat_template=self.source,
+                add_generation_prompt=generation_prompt,
+                **(self.named_tokens | setup.template_kwargs),
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise TemplateFailure(str(error).replace(BREAK, "")[:500]) from error
+        return str(texts[0][0])
+
+    def attempt(self, entries: list[Entry], setup: Setup, *, generation_prompt: bool = True) -> str:
+        """The text, or nothing if the template raises."""
+        try:
+            return self.render(entries, setup, generation_prompt=generation_prompt)
+        except TemplateFailure:
+            return ""
+
+
+class Form(Struct, frozen=True):
+    """How one template wants its messages."""
+
+    string_roles: frozenset[Role] = frozenset()
+    list_roles: frozenset[Role] = frozenset()
+    """The roles whose content may be a string, and those whose content may be a list of parts."""
+    object_arguments: bool = True
+    text_arguments: bool = False
+    short_ids: bool = False
+
+    def new_call_id(self, seed: str) -> str:
+        digest = hashlib.sha256(seed.encode()).hexdigest()
+        return digest[:SHORT_ID_LENGTH] if self.short_ids else f"call_{digest[:24]}"
+
+    def entries(self, messages: Iterable[Message], open_calls: Sequence[Call] = ()) -> list[Entry]:
+        """`open_calls` are those of the reply that the messages follow."""
+        entries, unanswered = [], list(open_calls)
+        for message in messages:
+            entry: Entry = {"role": message.role, "content": self._content(message)}
+            if message.name:
+                entry["name"] = message.name
+            if message.reasoning:
+                entry["reasoning_content"] = message.reasoning
+            if message.calls:
+                entry["tool_calls"] = [self._call(call, message.origin) for call in message.calls]
+                unanswered = list(message.calls)
+            if message.role == "tool":
+                entry = self._answered(message, unanswered) | entry
+            entries.append(entry)
+        return entries
+
+    def _content(self, message: Message) -> str | list[dict[str, str]]:
+        parts = message.parts or ("",)
+        texts = [part for part in parts if isinstance(part, str)]
+        fits_string = len(texts) == len(parts) and (len(parts) == 1 or message.role not in self.list_roles)
+        if fits_string and message.role in self.string_roles:
+            return "\n".join(texts)  # as vLLM joins them
+        return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]
+
+    def _answered(self, result: Message, unanswered: list[Call]) -> Entry:
+        """Take the call that a result answers off the list. A result with no id answers the first."""
+        call = next((call for call in unanswered if not result.call_id or call.id == result.call_id), None)
+        if call is None:
+            return {"tool_call_id": self._id(result.call_id or "")}
+        unanswered.remove(call)
+        return {"tool_call_id": self._id(call.id), "name": call.name}
+
+    def _id(self, id: str) -> str:
+        fits = not self.short_ids or (len(id) == SHORT_ID_LENGTH and id.isalnum())
+        return id if fits else self.new_call_id(id)
+
+    def _call(self, call: Call, origin: str) -> Entry:
+        function = {"name": call.name, "arguments": self._arguments(call, origin)}
+        return {"id": self._id(call.id), "type": "function", "function": function}
+
+    def _arguments(self, call: Call, origin: str) -> str | dict[str, Any]:
+        text = call.arguments if call.arguments.strip() else "{}"
+        if not self.object_arguments:
+            return text
+        try:
+            return msgspec.json.decode(text, type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError) as error:
+            if self.text_arguments:
+                return text
+            raise InvalidRequest(
+                f"The arguments of the call to {call.name!r} must be a JSON object for this chat template: {error}",
+                origin or None,
+            ) from error
