@@ -1,0 +1,220 @@
+"""vLLM as a child process: the flags that the bridge needs, its output in our log, and no life beyond ours."""
+
+import argparse
+import asyncio
+import collections
+import concurrent.futures
+import logging
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from turnbridge.errors import StartupError
+from turnbridge.settings import Settings
+
+logger = logging.getLogger("turnbridge.engine.child")
+
+STOP_TIMEOUT = 20.0
+
+# Leads the child's process group, and reads a pipe that only the service holds. However the service ends, the pipe
+# closes and the whole group goes with it, vLLM's workers included. $1 is the socket's folder.
+_WATCHDOG = 'trap "" TERM; read _; kill -TERM 0; rm -rf -- "$1"; sleep 5; kill -KILL 0'
+
+_OWNED_FLAGS = {
+    "--host": "--engine-host",
+    "--port": "--engine-port",
+    "--uds": "--engine-port",
+    "--api-key": "--engine-api-key",
+}
+_TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
+_EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
+
+_LOG_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^]]*\] ?)?")
+_ERROR = re.compile(r"[\w.]*(Error|Exception): |[\w .]+: error: ")
+_POINTS_ELSEWHERE = re.compile(r"See (root cause|stack trace)")
+
+
+class ChildEngine:
+    """`config` is the checkpoint's config.json. `url` is known once `start` has returned."""
+
+    def __init__(self, settings: Settings, config: dict[str, Any]) -> None:
+        self.url = ""
+        self._settings = settings
+        self._command = [_find_program(settings.engine_command), "serve", settings.model, *_flags(settings, config)]
+        self._output: collections.deque[str] = collections.deque(maxlen=500)
+        self._exited: concurrent.futures.Future[str] = concurrent.futures.Future()
+        self._folder = ""
+        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._child: subprocess.Popen[str] | None = None
+
+    async def start(self) -> None:
+        """Start the child. It answers at `url` only once it has loaded the model."""
+        command = [*self._command, *self._choose_address(), *self._settings.engine_args]
+        logger.info("starting %s", shlex.join(command))
+        # A process group of their own keeps a terminal's Ctrl-C from them, so that admitted turns can finish.
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "turnbridge-watchdog", self._folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        try:
+            self._child = subprocess.Popen(
+                command,
+                env=_environment(self._settings),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                process_group=self._watchdog.pid,
+            )
+        except OSError as error:
+            await self.stop()
+            raise StartupError(f"cannot start {command[0]}: {error}") from error
+        threading.Thread(target=self._follow, args=[self._child], daemon=True).start()
+
+    async def wait(self) -> str:
+        """Return when the child has exited, with the cause."""
+        return await asyncio.shield(asyncio.wrap_future(self._exited))
+
+    async def stop(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog is None:
+            return
+        try:
+            if self._child:
+                self._child.terminate()
+                await asyncio.wait_for(self.wait(), STOP_TIMEOUT)
+        except TimeoutError:
+            logger.warning("vLLM did not stop within %g s, so it is killed", STOP_TIMEOUT)
+        finally:
+            # The watchdog is not reaped yet, so its id still names this group and no other.
+            os.killpg(watchdog.pid, signal.SIGKILL)
+            watchdog.communicate()
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _choose_address(self) -> list[str]:
+        host, port = self._settings.engine_host, self._settings.engine_port
+        if port is None:
+            # A socket's path has room for about 100 bytes. mkdtemp lets only this user in.
+            parent = None if len(os.fsencode(tempfile.gettempdir())) < 64 else "/tmp"
+            self._folder = tempfile.mkdtemp(prefix="turnbridge-", dir=parent)
+            self.url = f"unix:{self._folder}/vllm.sock"
+            return ["--uds", self.url.removeprefix("unix:")]
+        try:
+            # Otherwise the service would take whatever already answers there for its child.
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        except OSError as error:
+            raise StartupError(f"vLLM cannot listen on {host} port {port}: {error.strerror}") from error
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+        return ["--host", host, "--port", str(port)]
+
+    def _follow(self, child: subprocess.Popen[str]) -> None:
+        reader = threading.Thread(target=self._read, args=[child], daemon=True)
+        reader.start()
+        status = child.wait()
+        reader.join(timeout=1)  # a worker that outlives the child keeps the pipe open
+        self._exited.set_result(_describe_exit(status, self._output.copy()))
+
+    def _read(self, child: subprocess.Popen[str]) -> None:
+        assert child.stdout
+        with child.stdout as lines:
+            for line in lines:
+                if text := _LOG_PREFIX.sub("", line).rstrip():
+                    self._output.append(text)
+                    logger.info("%s", line.rstrip())
+
+
+def _find_program(command: str | None) -> str:
+    if command:
+        found = shutil.which(Path(command).expanduser())
+        if found is None:
+            raise StartupError(f"--engine-command {command} is not a program that can be run")
+        return str(found)
+    found = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+    if found is None:
+        raise StartupError(
+            "vLLM is not installed. With an NVIDIA GPU, install turnbridge's `vllm` extra (pip install '.[vllm]' in "
+            "the checkout). Without one, run scripts/build-engine and pass the program that it makes as "
+            "--engine-command. To use a vLLM that already runs, pass --engine-url."
+        )
+    return found
+
+
+def _flags(settings: Settings, config: dict[str, Any]) -> list[str]:
+    """The bridge's own flags. The user's come later on the command line, so theirs win."""
+    theirs = _spell_plainly(settings.engine_args)
+    for flag, setting in _OWNED_FLAGS.items():
+        if flag in theirs:
+            raise StartupError(f"turnbridge sets vLLM's {flag} itself: use {setting}, before the --")
+    flags = ["--enable-scale-out", "--logprobs-mode", settings.logprobs_mode, "--disable-uvicorn-access-log"]
+    if _is_moe(config):
+        if obstacle := _routing_obstacle(theirs):
+            logger.warning("samples will have no routed experts, because of %s", obstacle)
+        else:
+            flags.append("--enable-return-routed-experts")
+    return flags
+
+
+def _spell_plainly(arguments: list[str]) -> list[str]:
+    """vLLM takes `--a_b=1` for `--a-b 1`."""
+    plain = []
+    for argument in arguments:
+        flag, *value = argument.split("=", 1)
+        plain += [flag.replace("_", "-"), *value] if argument.startswith("-") else [argument]
+    return plain
+
+
+def _is_moe(config: dict[str, Any]) -> bool:
+    nested = (config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), dict))
+    return any(config.get(name) for name in _EXPERT_COUNTS) or any(map(_is_moe, nested))
+
+
+def _routing_obstacle(arguments: list[str]) -> str | None:
+    """The user's flag, if any, with which vLLM would refuse to start if it had to return routed experts."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--pipeline-parallel-size", "-pp", nargs="?", default="1")
+    parser.add_argument("--prefill-context-parallel-size", "-pcp", nargs="?", default="1")
+    for name, size in vars(parser.parse_known_args(arguments)[0]).items():
+        if size != "1":
+            return f"--{name.replace('_', '-')} {size}"
+    switches = ("--no-enable-prefix-caching", "--no-enable-return-routed-experts")
+    return next((switch for switch in switches if switch in arguments), None)
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TURNBRIDGE_")}
+    return inherited | {
+        "VLLM_API_KEY": settings.engine_api_key or "",  # not a flag, which every user of the machine could read
+        "VLLM_SERVER_DEV_MODE": "1" if settings.engine_port else "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def _describe_exit(status: int, output: Iterable[str]) -> str:
+    if status < 0:
+        hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
+        return f"vLLM was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+    lines = list(output)
+    errors = [index for index, line in enumerate(lines) if _ERROR.match(line) and not _POINTS_ELSEWHERE.search(line)]
+    if errors:
+        # pydantic gives the reason on the lines after its count of errors.
+        first = errors[-1]
+        cause = lines[first : first + (3 if "validation error" in lines[first] else 1)]
+    else:
+        cause = lines[-3:]
+    return ": ".join([f"vLLM exited with status {status}", *([" ".join(map(str.strip, cause))] if cause else [])])
