@@ -10,8 +10,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Renderer", "ReplyParser"]
 
-# transformers says so on import, but the service has no torch by design.
+# The service has no torch by design, and makes no model, so these notices would only mislead.
 logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())
+logging.getLogger("transformers.configuration_utils").addFilter(
+    lambda record: "to instantiate a model" not in record.getMessage()
+)
 
 
 def __getattr__(name: str) -> Any:

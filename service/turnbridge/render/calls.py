@@ -52,7 +52,7 @@ def read_calls(
 def _check_tags(body: str, tag_pattern: str) -> None:
     """The tag parser passes over what it cannot read, which would turn a broken argument into a missing one."""
     rest = regex.sub(tag_pattern, "", body, flags=regex.DOTALL)
-    if regex.search(r"<[^>]*(?:param|arg)", rest):
+    if regex.search(r"<[^>]{0,32}(?:param|arg)", rest):
         raise ValueError("an argument's tags are incomplete")
 
 

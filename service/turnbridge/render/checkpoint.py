@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from msgspec import Struct
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
@@ -84,7 +85,8 @@ def _folder(model: str) -> Path:
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise StartupError(f"There is no folder {model}.")
     try:
-        return Path(snapshot_download(model, allow_patterns=FILES))
+        with disable_progress_bars():
+            return Path(snapshot_download(model, allow_patterns=FILES))
     except Exception as error:  # the Hub client passes on its HTTP library's errors too
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(

@@ -8,51 +8,74 @@ import msgspec
 
 from turnbridge.errors import InvalidRequest
 from turnbridge.render.profile import CallSyntax
-from turnbridge.render.replies import ReplyFormat
+from turnbridge.render.replies import ReplyFormat, is_markup
+from turnbridge.render.shield import spelling_pattern
 from turnbridge.wire.sampling import StructuredOutputs
 
 Format = dict[str, Any]
 
+MAX_WHITESPACE = 8
+"""Without a bound, a model that is forced off its course can pad a call until `max_tokens`."""
 
-def call_grammar(
-    syntax: CallSyntax | None,
-    replies: ReplyFormat,
-    added: dict[str, int],
-    tools: list[dict[str, Any]],
-    names: Sequence[str],
-    parallel: bool,
-    in_reasoning: bool,
-) -> StructuredOutputs:
-    if syntax is None:
-        raise InvalidRequest(
-            "This model's profile has no call_syntax, so a tool call cannot be forced: see docs/models.md.",
-            "tool_choice",
-        )
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-    if not names or not schemas.keys() >= set(names):
-        raise InvalidRequest("tool_choice must name one of the request's tools.", "tool_choice")
 
-    def literal(text: str) -> list[Format]:
+class CallGrammar:
+    def __init__(self, syntax: CallSyntax | None, replies: ReplyFormat, added: dict[str, int], template: str) -> None:
+        self._syntax = syntax
+        self._added = added
+        self._markup = re.compile(f"({spelling_pattern([token for token in added if is_markup(token)]).pattern})")
+        self._reasoning = (syntax and syntax.reasoning) or replies.reasoning_tags
+        # Many models have the tags in their tokenizer and were never trained to use them.
+        self._may_reason = self._reasoning is not None and self._reasoning[1] in template
+
+    def force(
+        self, tools: list[dict[str, Any]], names: Sequence[str], *, parallel: bool, in_reasoning: bool
+    ) -> StructuredOutputs:
+        syntax = self._syntax
+        if syntax is None or (in_reasoning and self._reasoning is None):
+            raise InvalidRequest(
+                "A tool call cannot be forced: this model's profile has no call_syntax for it. See docs/models.md.",
+                "tool_choice",
+            )
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        if not names or not schemas.keys() >= set(names):
+            raise InvalidRequest("tool_choice must name one of the request's tools.", "tool_choice")
+
+        call = {"type": "or", "elements": [self._call(syntax, name, schemas[name]) for name in names]}
+        steps = [*self._thought(in_reasoning), *self._literal(syntax.before), call]
+        if parallel and syntax.between is not None:
+            steps.append({"type": "star", "content": _sequence(*self._literal(syntax.between), call)})
+        tag = {"type": "structural_tag", "format": _sequence(*steps, *self._literal(syntax.after))}
+        return StructuredOutputs(structural_tag=msgspec.json.encode(tag).decode())
+
+    def _call(self, syntax: CallSyntax, name: str, schema: dict[str, Any] | None) -> Format:
+        arguments = {
+            "type": "json_schema",
+            "json_schema": {"type": "object"} | (schema or {"properties": {}, "additionalProperties": False}),
+            "style": syntax.arguments,
+            "max_whitespace_cnt": MAX_WHITESPACE,
+        }
+        return _sequence(*self._literal(syntax.begin, name), arguments, *self._literal(syntax.end, name))
+
+    def _thought(self, in_reasoning: bool) -> list[Format]:
+        if self._reasoning is None or not (in_reasoning or self._may_reason):
+            return []
+        open, close = (self._literal(tag) for tag in self._reasoning)
+        if "token" in close[0]:
+            anything = {"type": "any_tokens", "exclude_tokens": [close[0]["token"]]}
+        else:
+            anything = {"type": "any_text", "excludes": [self._reasoning[1]]}
+        rest = [anything, *close, {"type": "regex", "pattern": r"\n{0,2}"}]
+        return rest if in_reasoning else [{"type": "optional", "content": _sequence(*open, *rest)}]
+
+    def _literal(self, text: str, name: str = "") -> list[Format]:
         """Markup is forced by id: the parser would take the same characters in ordinary tokens for text."""
-        pieces = re.split(f"({replies.markup.pattern})", text)
         return [
-            {"type": "token", "token": added[piece]} if at % 2 else {"type": "const_string", "value": piece}
-            for at, piece in enumerate(pieces)
+            {"type": "token", "token": self._added[piece]}
+            if at % 2
+            else {"type": "const_string", "value": piece.replace("{name}", name)}
+            for at, piece in enumerate(self._markup.split(text))
             if piece
         ]
-
-    def call(name: str) -> Format:
-        schema = schemas[name] or {"type": "object", "properties": {}}
-        arguments = {"type": "json_schema", "json_schema": schema, "style": syntax.arguments}
-        return _sequence(*literal(syntax.begin.replace("{name}", name)), arguments, *literal(syntax.end))
-
-    one = {"type": "or", "elements": [call(name) for name in names]}
-    steps = [*literal(syntax.before), one]
-    if parallel and syntax.between is not None:
-        steps.append({"type": "star", "content": _sequence(*literal(syntax.between), one)})
-    steps += literal(syntax.after)
-    tag = {"type": "structural_tag", "format": _sequence(*steps)}
-    return StructuredOutputs(structural_tag=msgspec.json.encode(tag).decode())
 
 
 def _sequence(*elements: Format) -> Format:

@@ -12,7 +12,7 @@ from turnbridge.chat import MM_TOKEN_TYPES, Message, Setup
 from turnbridge.errors import StartupError
 from turnbridge.render.bridge import Bridge
 from turnbridge.render.checkpoint import Checkpoint, load_checkpoint
-from turnbridge.render.grammar import call_grammar
+from turnbridge.render.grammar import CallGrammar
 from turnbridge.render.parser import ReplyParser
 from turnbridge.render.probe import ANSWER, CALLING, RESULT, USER, find_turn_end, probe, tool
 from turnbridge.render.profile import choose_profile, has_encoder
@@ -39,9 +39,10 @@ class Renderer:
     def __init__(self, checkpoint: Checkpoint, profile_path: Path | None, template_path: Path | None) -> None:
         self._vocab = vocab = Vocab(checkpoint.tokenizer)
         choice = choose_profile(checkpoint, vocab.added, profile_path, template_path)
-        self._profile = profile = choice.profile
+        profile = choice.profile
         self._template = template = Template(choice.chat_template, checkpoint.named_tokens)
         self._replies = ReplyFormat(profile.response_template, vocab.added, profile.call_openers)
+        self._grammar = CallGrammar(profile.call_syntax, self._replies, vocab.added, template.source)
         self.profile_names = choice.names
         self.config = checkpoint.config
         self.chat_template = template.source
@@ -116,8 +117,7 @@ class Renderer:
     ) -> StructuredOutputs:
         """Force a call to one of `names`. Without the turn's `tail`, the prompt is taken to end as a first one does."""
         tail = tail or self.render(Setup(template_kwargs=setup.template_kwargs), [USER], None, max_tokens=2**31)
-        syntax = self._profile.call_syntax
-        return call_grammar(syntax, self._replies, self._vocab.added, setup.tools, names, parallel, tail.in_reasoning)
+        return self._grammar.force(setup.tools, names, parallel=parallel, in_reasoning=tail.in_reasoning)
 
     def _self_check(self) -> None:
         """Compare bridged tails with whole renders, on a longer history than the one that stands in for it."""

@@ -53,6 +53,14 @@ class ReplyFormat:
         """The added tokens that delimiters are made of. Spelled in ordinary tokens, they are only text."""
         self.markup = spelling_pattern(self.markup_ids.values())
 
+    @property
+    def reasoning_tags(self) -> tuple[str, str] | None:
+        """What opens and closes reasoning, where those are plain text and not patterns."""
+        field = self.reasoning and self.reasoning.field
+        if field and field.open_literals and field.close_literals:
+            return field.open_literals[0], field.close_literals[0]
+        return None
+
     def opens_reasoning(self, generation_prompt: str) -> bool:
         if self.reasoning is None or self.reasoning.open is None:
             return False

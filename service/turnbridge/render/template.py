@@ -27,13 +27,14 @@ class Template(Struct, frozen=True):
     named_tokens: dict[str, str]
 
     def render(self, entries: list[Entry], setup: Setup, *, generation_prompt: bool = True) -> str:
+        variables: dict[str, Any] = self.named_tokens | setup.template_kwargs
         try:
             texts: Any = render_jinja_template(
                 [entries],
                 tools=list(setup.tools) or None,
                 chat_template=self.source,
                 add_generation_prompt=generation_prompt,
-                **(self.named_tokens | setup.template_kwargs),
+                **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateFailure(str(error).replace(BREAK, "")[:500]) from error
