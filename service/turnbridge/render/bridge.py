@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from turnbridge.chat import Attachment, Message, Modality, Setup
-from turnbridge.render.markers import REPLY
+from turnbridge.render.markers import BODY, REPLY
 from turnbridge.render.probe import ANSWER, CALLING, FIRST, RESULT, USER, Abilities, call, tool
 from turnbridge.render.shield import Shield, spelling_pattern
 from turnbridge.render.template import Entry, Template, TemplateFailure
@@ -56,7 +56,8 @@ class Bridge:
         if previous is None:
             return Frame([], Setup(self._shield.value(setup.tools, keys_are_tags=True), kwargs), None)
         memory, carry = self._memory(msgspec.json.encode(kwargs)), previous.carry
-        if memory.tool_list:
+        # Several templates print the tools again with a later system message, or let them change an assistant's.
+        if memory.tool_list or any(message.role in ("system", "assistant") for message in messages):
             tools = self._shield.value(setup.tools, keys_are_tags=True)
         else:
             tools = [tool("search")] if memory.tool_presence and setup.tools else []
@@ -80,9 +81,11 @@ class Bridge:
             raise TemplateFailure("it leaves out the reply that these messages follow")
         stopped = frame.previous.carry.stop_token is not None
         if not self._marks_calls(frame.previous.reply):
+            if entries[0]["role"] == "assistant" and not after.startswith(self._plain_close):
+                raise TemplateFailure("it does not close a reply that another assistant message follows")
             return after.removeprefix(self._plain_close) if stopped else after
         close = self._close.search(after)
-        if close is None:
+        if close is None or BODY in after[: close.start()]:
             raise TemplateFailure("it does not close the tool call that these messages follow")
         return after[close.end() if stopped else close.start() :]
 

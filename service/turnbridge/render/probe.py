@@ -80,6 +80,8 @@ def find_turn_end(template: Template, form: Form, added: Collection[str], known:
     pattern = spelling_pattern([token for token in added if token.strip()])
     between: list[str] = pattern.findall(followed.partition(REPLY)[2].partition(FIRST)[0])
     closing = [token for token in between if token in last.partition(REPLY)[2]]
+    if last == template.attempt(form.entries([USER, reply]), Setup()):
+        del closing[1:]  # the rest is a generation prompt that the template always prints
     candidates = [token for token in between if token in known] or closing[-1:] or between
     if not candidates:
         raise StartupError("The chat template puts no added token after a reply, so nothing can end a turn.")
@@ -114,9 +116,10 @@ def _with_role(template: Template, form: Form, role: Role) -> Form:
 
     # A template that prints a list as it stands shows the key that it should have ignored.
     listed = shown([{"type": "text", "text": FIRST, "unread": THIRD}, {"type": "text", "text": SECOND}])
-    if FIRST in listed and SECOND in listed and THIRD not in listed:
+    takes_string = FIRST in shown(FIRST)
+    if FIRST in listed and THIRD not in listed and (SECOND in listed or not takes_string):
         form = structs.replace(form, list_roles=form.list_roles | {role})
-    if FIRST in shown(FIRST):
+    if takes_string:
         form = structs.replace(form, string_roles=form.string_roles | {role})
     return form
 

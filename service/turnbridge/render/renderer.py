@@ -60,7 +60,7 @@ class Renderer:
         embeds = {name: tokens.embeds or tokens.token for name, tokens in known.items()}
         self.banned_words = sorted({*embeds.values(), *(tokens.token for tokens in known.values())})
         self.placeholder_ids = frozenset(vocab.added[token] for token in self.banned_words)
-        self.mm_token_type_id_map = {vocab.added[embeds[name]]: MM_TOKEN_TYPES[name] for name in media}
+        self.mm_token_type_id_map = {vocab.added[embeds[name]]: MM_TOKEN_TYPES[name] for name in reversed(media)}
         self.abilities = probe(template, {name: "".join(tokens.replaced) for name, tokens in media.items()})
         self.modalities = frozenset(modality for _, modality in self.abilities.media)
 

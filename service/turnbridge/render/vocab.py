@@ -121,10 +121,15 @@ def _mending_tokenizer(tokenizer: Tokenizer, added: Iterable[AddedToken]) -> Tok
 def _encode_with_offsets(tokenizer: Tokenizer, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
     encoding = tokenizer.encode_batch([text], add_special_tokens=False)[0]
     offsets = encoding.offsets
-    return encoding.ids, [
-        (bisect_right(offsets, start, key=lambda o: o[1]), bisect_left(offsets, end, key=lambda o: o[0]))
-        for start, end in spans
-    ]
+
+    def tokens_of(start: int, end: int) -> Span:
+        first, last = bisect_right(offsets, start, key=lambda o: o[1]), bisect_left(offsets, end, key=lambda o: o[0])
+        # A role's token can swallow the whitespace beside it, which does not make it part of the span.
+        if first < last and offsets[first][0] < start and text[start : offsets[first][1]].isspace():
+            first += not text[offsets[first][0] : start].isspace()
+        return first, last
+
+    return encoding.ids, [tokens_of(*span) for span in spans]
 
 
 def _byte_spans(text: str, spans: Sequence[Span]) -> list[Span]:
