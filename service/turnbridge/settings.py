@@ -64,6 +64,9 @@ class Settings(BaseSettings):
     engine_retry_timeout: NonNegativeFloat = Field(
         10, description="Seconds that a turn waits for an engine that cannot be reached."
     )
+    turn_timeout: PositiveFloat = Field(
+        7200, description="Seconds that the engine gets for one reply, pauses included."
+    )
 
     data_dir: Path = Field(Path("turnbridge-data"), description="The folder that holds the rollouts.")
     fsync: bool = Field(False, description="Flush each turn to the disk before answering, to survive a power cut.")
@@ -73,13 +76,14 @@ class Settings(BaseSettings):
 
     max_body_bytes: ByteSize = _size("256MiB", "The largest request body, after decompression.")
     max_json_depth: int = Field(128, ge=8, le=200, description="The deepest nesting in a request's JSON.")
+    max_json_values: PositiveInt = Field(2_000_000, description="The most commas and opening brackets in a request.")
     max_messages: PositiveInt = Field(10_000, description="The most messages in a request.")
     max_media: PositiveInt = Field(1_000, description="The most media items in a request or on a branch.")
     max_media_bytes: ByteSize = _size("64MiB", "The largest media file.")
     max_image_pixels: PositiveInt = Field(64_000_000, description="The most pixels in an image.")
     max_requests: PositiveInt = Field(8192, description="The most requests in flight.")
     max_bytes_in_flight: ByteSize = _size("2GiB", "The most request body bytes in flight.")
-    body_timeout: PositiveFloat = Field(60, description="Seconds that a request's body may stall.")
+    body_timeout: PositiveFloat = Field(120, description="Seconds that a request's body may take to arrive.")
 
     keepalive_interval: PositiveFloat = Field(10, description="Seconds between keep-alives on a silent stream.")
     drain_timeout: NonNegativeFloat = Field(600, description="Seconds that admitted turns get to finish on SIGTERM.")

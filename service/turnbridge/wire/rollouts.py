@@ -9,6 +9,7 @@ from turnbridge.wire.sampling import Positive, Sampling
 from turnbridge.wire.tokens import FinishReason, Fork, MediaSpan, ToolCallError, Usage, WeightVersion
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+CacheSalt = Annotated[str, Meta(max_length=128, pattern=r"^[^@/\\\x00]+$")]  # vLLM's own rule
 
 
 class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -17,7 +18,7 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     template_kwargs: dict[str, Any] | None = None
     metadata: dict[str, Any] | None = None
     adapter: Name | None = None
-    cache_salt: Name | None = None
+    cache_salt: CacheSalt | None = None
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     group: Name | None = None
     max_turns: Positive | None = None
@@ -104,3 +105,20 @@ class ErrorDetail(Struct, frozen=True):
 
 class ErrorBody(Struct, frozen=True):
     error: ErrorDetail
+
+
+class ListQuery(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    after: Annotated[str, Meta(pattern=r"^[0-9]{1,18}$")] | None = None
+    order: Literal["oldest", "newest"] = "oldest"
+    group: str | None = None
+    finished: bool | None = None
+    metadata: Annotated[dict[str, str], Meta(max_length=32)] = {}
+    """Written `metadata.KEY=VALUE`. A value that is not a string is matched by its JSON text."""
+
+
+class SamplesQuery(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    leaf: list[str] = []
+    messages: bool = False
+    media: Literal["inline", "table"] = "inline"
+    routed_experts: bool = True

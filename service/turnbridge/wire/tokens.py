@@ -2,10 +2,11 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+import pybase64
+from msgspec import Raw, Struct, structs
 
 from turnbridge.chat import Modality
-from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints
+from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints, to_json
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Sampling
 
@@ -13,6 +14,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs"]
 ForkReason = Literal[
     "tools_changed",
+    "template_kwargs_changed",
     "system_changed",
     "message_changed",
     "media_changed",
@@ -51,7 +53,7 @@ class SamplingMask(Struct, frozen=True):
 
 
 class WeightVersion(Struct, frozen=True):
-    version: str | None
+    version: str
     start: int
     end: int
 
@@ -71,6 +73,13 @@ class Tokens(Struct, frozen=True, kw_only=True):
     routed_experts: RoutedExperts | None
     sampling_mask: SamplingMask | None
     weight_versions: list[WeightVersion]
+
+    def to_json(self) -> bytes:
+        if self.routed_experts is None:
+            return to_json(self)
+        # Routing is most of the bytes, and pybase64 encodes it many times faster than msgspec.
+        data = Raw(b'"%s"' % pybase64.b64encode(self.routed_experts.data))
+        return to_json(structs.replace(self, routed_experts=structs.replace(self.routed_experts, data=data)))
 
 
 class PromptTokensDetails(Struct, frozen=True):

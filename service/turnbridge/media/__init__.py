@@ -1,0 +1,1 @@
+"""Ordered intake of messages and their inline media."""
