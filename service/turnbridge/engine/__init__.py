@@ -1,0 +1,1 @@
+"""vLLM: its wire types, the client, and the launcher."""
