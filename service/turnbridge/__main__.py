@@ -1,0 +1,3 @@
+from turnbridge.cli import app
+
+app(prog_name="turnbridge")

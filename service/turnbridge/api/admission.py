@@ -1,0 +1,83 @@
+"""Bounds on the requests and body bytes in flight. A request is admitted before its body is read."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aiohttp import web
+
+from turnbridge.errors import Overloaded
+from turnbridge.settings import Settings
+
+_ROLLOUT_SHARE = 4
+"""A caller with only a rollout's key gets a quarter of each bound, so that one sandbox cannot starve the rest."""
+
+
+class _Pool:
+    def __init__(self, max_requests: int, max_bytes: int) -> None:
+        self.max_requests = max_requests
+        self.max_bytes = max_bytes
+        self.num_requests = 0
+        self.num_bytes = 0
+
+
+class Ticket:
+    def __init__(self, pools: list[_Pool]) -> None:
+        self.num_bytes = 0
+        self._pools = pools
+
+    def grow_to(self, num_bytes: int) -> None:
+        more = num_bytes - self.num_bytes
+        if more > 0:
+            if any(pool.num_bytes + more > pool.max_bytes for pool in self._pools):
+                raise Overloaded("Too many request bytes are in flight (max_bytes_in_flight).")
+            self._add(more)
+
+    def shrink_to(self, num_bytes: int) -> None:
+        self._add(min(num_bytes - self.num_bytes, 0))
+
+    def _add(self, num_bytes: int) -> None:
+        self.num_bytes += num_bytes
+        for pool in self._pools:
+            pool.num_bytes += num_bytes
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self.all = _Pool(settings.max_requests, settings.max_bytes_in_flight)
+        self.is_idle = asyncio.Event()
+        self.is_idle.set()
+        self._max_body = settings.max_body_bytes
+        self._shares: dict[str, _Pool] = {}
+
+    @contextmanager
+    def admit(self, sandboxed_in: str | None) -> Iterator[Ticket]:
+        pools = [self.all] if sandboxed_in is None else [self.all, self._shares.get(sandboxed_in) or self._new_share()]
+        if any(pool.num_requests >= pool.max_requests for pool in pools):
+            raise Overloaded("Too many requests are in flight (max_requests).")
+        if sandboxed_in is not None:
+            self._shares[sandboxed_in] = pools[1]
+        for pool in pools:
+            pool.num_requests += 1
+        self.is_idle.clear()
+        ticket = Ticket(pools)
+        try:
+            yield ticket
+        finally:
+            ticket.shrink_to(0)
+            for pool in pools:
+                pool.num_requests -= 1
+            if sandboxed_in is not None and not pools[1].num_requests:
+                del self._shares[sandboxed_in]
+            if not self.all.num_requests:
+                self.is_idle.set()
+
+    def _new_share(self) -> _Pool:
+        whole = self.all
+        return _Pool(
+            max(whole.max_requests // _ROLLOUT_SHARE, 1), max(whole.max_bytes // _ROLLOUT_SHARE, self._max_body)
+        )
+
+
+ADMISSION = web.AppKey("admission", Admission)
+TICKET = web.RequestKey("ticket", Ticket)

@@ -1,0 +1,39 @@
+"""Liveness, readiness and metrics."""
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from turnbridge.api.routes import BRIDGE, Route, json_response, native_error
+from turnbridge.errors import BridgeError, Draining, EngineUnavailable
+from turnbridge.wire.arrays import to_json
+
+
+async def healthz(request: web.Request) -> web.Response:
+    return json_response(b'{"status":"ok"}')
+
+
+async def readyz(request: web.Request) -> web.Response:
+    """Not being ready is an answer here, so it is neither logged nor counted as an error."""
+    bridge = request.app[BRIDGE]
+    error: BridgeError
+    if bridge.is_draining:
+        error = Draining("The service is shutting down.")
+    elif bridge.engine.health.current is None:
+        error = EngineUnavailable(bridge.engine.health.problem)
+    else:
+        return json_response(b'{"status":"ready"}')
+    response = json_response(to_json(native_error(error)), error.status)
+    response.headers["Retry-After"] = "1"
+    return response
+
+
+async def metrics(request: web.Request) -> web.Response:
+    body = generate_latest(request.app[BRIDGE].metrics.registry)
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+ROUTES = (
+    Route("GET", "/healthz", healthz, "probe"),
+    Route("GET", "/readyz", readyz, "probe"),
+    Route("GET", "/metrics", metrics, "public"),
+)

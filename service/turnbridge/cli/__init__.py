@@ -1,0 +1,15 @@
+"""The `turnbridge` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import typer
+
+from turnbridge.cli.serve import ServeCommand, serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def main() -> None:
+    """Token-exact multi-turn, multimodal rollouts for reinforcement learning on vLLM."""
+
+
+app.command(cls=ServeCommand)(serve)

@@ -1,0 +1,1 @@
+from tests.support.served import api, engine, start  # noqa: F401
