@@ -25,6 +25,7 @@ class FakeEngine:
         self.respond = respond
         self.exchanges = []
         self.num_requests = self.num_bytes = self.num_probes = 0
+        self.num_sampled = collections.Counter()  # by rank
         self.sampler = Sampler(self.checkpoint, self.options)
         self.scheduler = Scheduler()
         self.caches = collections.defaultdict(MediaCache)  # by rank

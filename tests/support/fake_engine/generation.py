@@ -167,6 +167,7 @@ class Generation:
                 return
             exchange.completion += completion.token_ids[done:end]
             exchange.versions += [scheduler.weight_version] * (end - done)
+            self._engine.num_sampled[exchange.rank] += end - done
             if streaming and end < total:
                 await self._stream.write(event(writer.next_chunk()))
         exchange.finish_reason, exchange.stop_reason = completion.finish_reason, completion.stop_reason

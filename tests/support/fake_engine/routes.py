@@ -1,6 +1,7 @@
 """vLLM's routes, and under /fake the controls for a fake that runs as a process."""
 
 import asyncio
+import collections
 
 import msgspec
 from aiohttp import web
@@ -84,11 +85,15 @@ class Routes:
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": None})
 
     async def _metrics(self, request):
-        engine, name = self._engine, "vllm:num_requests_running"
-        lines = [f"# HELP {name} Number of requests in model execution batches.", f"# TYPE {name} gauge"]
-        for rank in range(engine.options.ranks):
-            running = sum(run.rank == rank for run in engine.scheduler.runs)
-            lines.append(f'{name}{{engine="{rank}",model_name="{engine.model_name}"}} {running:.1f}')
+        engine, lines = self._engine, []
+        running = collections.Counter(run.rank for run in engine.scheduler.runs)
+        for name, kind, by_rank in [
+            ("vllm:num_requests_running", "gauge", running),
+            ("vllm:generation_tokens_total", "counter", engine.num_sampled),
+        ]:
+            lines.append(f"# TYPE {name} {kind}")
+            for rank in range(engine.options.ranks):
+                lines.append(f'{name}{{engine="{rank}",model_name="{engine.model_name}"}} {by_rank[rank]:.1f}')
         return web.Response(text="\n".join(lines) + "\n")
 
     async def _pause(self, request):

@@ -95,6 +95,10 @@ class Sampler:
 
     def new_reply(self, exchange, params, respond):
         reply = params.forced_ids or (self.script.popleft() if self.script else respond and respond(exchange))
+        if reply is None and (
+            favourites := [token for token, bias in (params.logit_bias or {}).items() if bias >= 100]
+        ):
+            reply = [int(favourites[0])] * (params.max_tokens or self._options.max_model_len)
         if reply is None:
             source = self._random if params.seed is None else random.Random(f"{params.seed} {len(exchange.prompt)}")
             reply = source.choices(self._checkpoint.word_ids, k=self._options.reply_tokens - 1)

@@ -1,0 +1,31 @@
+"""Look at processes through /proc."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+
+
+def _state_and_parent(pid):
+    with contextlib.suppress(OSError):
+        state, parent = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+        return state, int(parent)
+    return "Z", None
+
+
+def children(pid):
+    pids = [int(path.name) for path in Path("/proc").glob("[0-9]*")]
+    return [child for child in pids if _state_and_parent(child)[1] == pid]
+
+
+def descendants(pid):
+    return [found for child in children(pid) for found in (child, *descendants(child))]
+
+
+def command_line(pid):
+    return Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+
+
+async def until_gone(*pids):
+    async with asyncio.timeout(60):
+        while any(_state_and_parent(pid)[0] != "Z" for pid in pids):
+            await asyncio.sleep(0.05)

@@ -1,0 +1,138 @@
+"""Real vLLM on the CPU, as session fixtures. Each engine starts on first use and has vLLM's weight-update routes.
+
+A start takes most of a minute. To keep an engine between runs, start it with `python -m tests.support.real_engine
+vl_engine`, and set the variable that it prints.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import urllib.request
+
+import msgspec
+import pytest
+
+from tests.support.paths import ENGINE_COMMAND, MODELS
+from turnbridge.engine.launcher import ChildEngine
+from turnbridge.settings import Settings
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MAX_MODEL_LEN = 4096
+MAX_IMAGES = 16
+START_TIMEOUT = 900
+
+
+class RealEngine(msgspec.Struct, frozen=True):
+    model: str
+    flags: tuple[str, ...]
+    api_key: str | None = None
+    rust: bool = False
+    url: str = ""
+
+    def post(self, path, body=None):
+        """For the control routes, such as `/pause?mode=keep`."""
+        headers = {"content-type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body or {}).encode(), headers)
+        with urllib.request.urlopen(request, timeout=300) as response:
+            return json.loads(response.read() or "null")
+
+    def reset(self):
+        """Undo what a test may have done through the control routes, short of loading weights."""
+        self.post("/update_weight_version", {"new_version": "default"})
+        self.post("/resume")
+
+
+def _tiny_moe(**limits):
+    limits = json.dumps({"image": MAX_IMAGES, "video": 4, **limits})
+    return "--dtype", "float32", "--enable-return-routed-experts", "--limit-mm-per-prompt", limits
+
+
+ENGINES = {
+    "vl_engine": RealEngine(str(MODELS / "tiny-qwen3-vl-moe"), _tiny_moe()),
+    "rust_engine": RealEngine(str(MODELS / "tiny-qwen3-vl-moe"), _tiny_moe(video=0), rust=True),
+    # With sampling masks, every request needs a top_k.
+    "omni_engine": RealEngine(
+        str(MODELS / "tiny-qwen3-omni-moe"), (*_tiny_moe(audio=8), "--return-sampling-mask"), api_key="engine-key"
+    ),
+    "smolvlm_engine": RealEngine(
+        SMOLVLM,
+        (
+            "--dtype=bfloat16",
+            '--limit-mm-per-prompt={"image":10}',
+            '--mm-processor-kwargs={"do_image_splitting":false}',
+        ),
+    ),
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _url_variable(name):
+    return f"TEST_{name.upper()}_URL"
+
+
+async def _until_healthy(child):
+    exited = asyncio.create_task(child.wait())
+    async with asyncio.timeout(START_TIMEOUT):
+        while not exited.done():
+            with contextlib.suppress(OSError):
+                urllib.request.urlopen(f"{child.url}/health", timeout=10).close()
+                return
+            await asyncio.wait([exited], timeout=0.25)
+    pytest.fail(exited.result())
+
+
+@contextlib.contextmanager
+def running(name):
+    engine = ENGINES[name]
+    if url := os.environ.get(_url_variable(name)):
+        yield msgspec.structs.replace(engine, url=url)
+        return
+    assert ENGINE_COMMAND.exists(), "there is no CPU engine: run scripts/build-engine"
+    settings = Settings(
+        model=engine.model,
+        engine_command=str(ENGINE_COMMAND),
+        engine_args=[*engine.flags, "--max-model-len", str(MAX_MODEL_LEN)],
+        engine_port=free_port(),
+        engine_api_key=engine.api_key,
+    )
+    child = ChildEngine(settings, config={})
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        try:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("VLLM_USE_RUST_FRONTEND", str(int(engine.rust)))
+                runner.run(child.start())
+            runner.run(_until_healthy(child))
+            yield msgspec.structs.replace(engine, url=child.url)
+        finally:
+            runner.run(child.stop())
+
+
+def _fixture(name, scope):
+    @pytest.fixture(name=name, scope=scope)
+    def fixture():
+        with running(name) as engine:
+            yield engine
+
+    return fixture
+
+
+vl_engine = _fixture("vl_engine", "session")
+omni_engine = _fixture("omni_engine", "session")
+# One module uses each of these, and an engine holds over 2 GB.
+rust_engine = _fixture("rust_engine", "module")
+smolvlm_engine = _fixture("smolvlm_engine", "module")
+
+
+if __name__ == "__main__":
+    with running(sys.argv[1]) as started, contextlib.suppress(KeyboardInterrupt):
+        print(f"export {_url_variable(sys.argv[1])}={started.url}", flush=True)
+        signal.pause()
