@@ -3,13 +3,14 @@
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from turnbridge.api.routes import BRIDGE, Route, json_response, native_error
+from turnbridge.api.routes import BRIDGE, Doc, Route, json_response, native_error
 from turnbridge.errors import BridgeError, Draining, EngineUnavailable
 from turnbridge.wire.arrays import to_json
+from turnbridge.wire.rollouts import Health
 
 
 async def healthz(request: web.Request) -> web.Response:
-    return json_response(b'{"status":"ok"}')
+    return json_response(to_json(Health("ok")))
 
 
 async def readyz(request: web.Request) -> web.Response:
@@ -21,7 +22,7 @@ async def readyz(request: web.Request) -> web.Response:
     elif bridge.engine.health.current is None:
         error = EngineUnavailable(bridge.engine.health.problem)
     else:
-        return json_response(b'{"status":"ready"}')
+        return json_response(to_json(Health("ready")))
     response = json_response(to_json(native_error(error)), error.status)
     response.headers["Retry-After"] = "1"
     return response
@@ -33,7 +34,13 @@ async def metrics(request: web.Request) -> web.Response:
 
 
 ROUTES = (
-    Route("GET", "/healthz", healthz, "probe"),
-    Route("GET", "/readyz", readyz, "probe"),
-    Route("GET", "/metrics", metrics, "public"),
+    Route("GET", "/healthz", healthz, "probe", doc=Doc("Check that the process is alive", Health)),
+    Route(
+        "GET",
+        "/readyz",
+        readyz,
+        "probe",
+        doc=Doc("Check that turns can be served", Health, errors=(EngineUnavailable, Draining)),
+    ),
+    Route("GET", "/metrics", metrics, "public", doc=Doc("Read the Prometheus metrics", ("text/plain",))),
 )

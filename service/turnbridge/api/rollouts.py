@@ -8,10 +8,19 @@ from msgspec import structs
 
 from turnbridge.api.body import read_json
 from turnbridge.api.query import read_query
-from turnbridge.api.routes import BRIDGE, Route, json_response
+from turnbridge.api.routes import BRIDGE, Doc, Route, json_response
 from turnbridge.bridge.export import turn_summary
+from turnbridge.errors import StorageFull, UnsupportedContent
 from turnbridge.wire.arrays import to_json
-from turnbridge.wire.rollouts import FinishRequest, ListQuery, RolloutCreated, RolloutOptions, RolloutTree
+from turnbridge.wire.rollouts import (
+    FinishRequest,
+    ListQuery,
+    RolloutCreated,
+    RolloutOptions,
+    RolloutPage,
+    RolloutSummary,
+    RolloutTree,
+)
 
 
 def _addresses(request: web.Request, rollout_id: str) -> dict[str, str]:
@@ -56,9 +65,19 @@ async def delete(request: web.Request) -> web.Response:
 
 
 ROUTES = (
-    Route("POST", "/rollouts", create),
-    Route("GET", "/rollouts", list_rollouts),
-    Route("GET", "/rollouts/{id}", show),
-    Route("POST", "/rollouts/{id}/finish", finish),
-    Route("DELETE", "/rollouts/{id}", delete),
+    Route(
+        "POST",
+        "/rollouts",
+        create,
+        doc=Doc("Create a rollout", RolloutCreated, 201, RolloutOptions, errors=(UnsupportedContent, StorageFull)),
+    ),
+    Route("GET", "/rollouts", list_rollouts, doc=Doc("List rollouts", RolloutPage, query=ListQuery)),
+    Route("GET", "/rollouts/{id}", show, doc=Doc("Read a rollout and its turns, without their tokens", RolloutTree)),
+    Route(
+        "POST",
+        "/rollouts/{id}/finish",
+        finish,
+        doc=Doc("Finish a rollout", RolloutSummary, body=FinishRequest, errors=(StorageFull,)),
+    ),
+    Route("DELETE", "/rollouts/{id}", delete, doc=Doc("Delete a rollout", status=204, errors=(StorageFull,))),
 )

@@ -1,7 +1,7 @@
 """How a route is declared, and what its handler can reach."""
 
 from collections.abc import Awaitable, Callable
-from typing import Literal
+from typing import Any, Literal
 
 from aiohttp import web
 from msgspec import Struct
@@ -21,6 +21,23 @@ def native_error(error: BridgeError) -> ErrorBody:
     return ErrorBody(ErrorDetail(error.code, error.message, error.param))
 
 
+class Doc(Struct, frozen=True):
+    """A route's entry in `/openapi.json`. Its keys and its common errors follow from the `Route`."""
+
+    summary: str
+    reply: Any = None
+    """The type of its JSON, or the media types of other bytes as a tuple. None is no body."""
+    status: int = 200
+    body: Any = None
+    query: type[Struct] | None = None
+    events: dict[str, Any] = {}
+    """The type of each server-sent event's data, by the event's name, when the body asks for a stream."""
+    msgpack: bool = False
+    errors: tuple[type[BridgeError], ...] = ()
+    reference: str | None = None
+    """The URL of the vendor's reference, for a route that follows one."""
+
+
 class Route(Struct, frozen=True):
     method: str
     path: str
@@ -30,6 +47,7 @@ class Route(Struct, frozen=True):
     error_form: ErrorForm = native_error
     is_turn: bool = False
     """Its errors count as outcomes of turns."""
+    doc: Doc | None = None
 
 
 def json_response(body: bytes, status: int = 200) -> web.Response:

@@ -8,11 +8,12 @@ from aiohttp import web
 
 from turnbridge.api.errors import report
 from turnbridge.api.query import read_query
-from turnbridge.api.routes import BRIDGE, Route
+from turnbridge.api.routes import BRIDGE, Doc, Route
 from turnbridge.bridge.export import Exporter
-from turnbridge.errors import BridgeError
+from turnbridge.errors import BridgeError, TurnNotFound
 from turnbridge.wire.arrays import to_json, to_msgpack
 from turnbridge.wire.rollouts import SamplesQuery
+from turnbridge.wire.tokens import Export
 
 _SLICE = 2**20
 
@@ -66,4 +67,5 @@ async def samples(request: web.Request) -> web.StreamResponse:
     return response
 
 
-ROUTES = (Route("GET", "/rollouts/{id}/samples", samples),)
+_DOC = Doc("Export a sample for each branch", Export, query=SamplesQuery, msgpack=True, errors=(TurnNotFound,))
+ROUTES = (Route("GET", "/rollouts/{id}/samples", samples, doc=_DOC),)

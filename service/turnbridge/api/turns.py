@@ -7,13 +7,13 @@ from msgspec import structs
 
 from turnbridge.api.answer import answer, event
 from turnbridge.api.body import idempotency_key, read_json, trace_headers
-from turnbridge.api.routes import BRIDGE, Route, native_error
+from turnbridge.api.routes import BRIDGE, Doc, Route, native_error
 from turnbridge.bridge.flight import Ask
 from turnbridge.bridge.live import LiveRollout
 from turnbridge.bridge.offload import offload
 from turnbridge.errors import BridgeError
 from turnbridge.rollout.marks import digest
-from turnbridge.wire.rollouts import TurnRequest
+from turnbridge.wire.rollouts import ErrorBody, TurnRequest
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import Turn, TurnDelta
 
@@ -61,4 +61,5 @@ async def post_turn(request: web.Request) -> web.StreamResponse:
         return await answer(request, rollout, [await _read_ask(request, rollout)], _Native())
 
 
-ROUTES = (Route("POST", "/rollouts/{id}/turns", post_turn, is_turn=True),)
+_DOC = Doc("Take a turn", Turn, body=TurnRequest, events={"delta": TurnDelta, "turn": Turn, "error": ErrorBody})
+ROUTES = (Route("POST", "/rollouts/{id}/turns", post_turn, is_turn=True, doc=_DOC),)

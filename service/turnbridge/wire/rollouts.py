@@ -97,6 +97,10 @@ class RolloutTree(RolloutSummary, frozen=True):
     turns: list[TurnSummary]
 
 
+class Health(Struct, frozen=True):
+    status: Literal["ok", "ready"]
+
+
 class ErrorDetail(Struct, frozen=True):
     code: str
     message: str
