@@ -2,6 +2,7 @@
 
 import typer
 
+from turnbridge.cli.check import check
 from turnbridge.cli.serve import ServeCommand, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -13,3 +14,4 @@ def main() -> None:
 
 
 app.command(cls=ServeCommand)(serve)
+app.command()(check)

@@ -1,6 +1,7 @@
 """Chat messages to logical tokens, and sampled tokens back to a message. The model's own template is the truth."""
 
 import logging
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,9 @@ if TYPE_CHECKING:
     from turnbridge.render.renderer import Renderer
 
 __all__ = ["Renderer", "ReplyParser"]
+
+# One text is encoded at a time, so handing it to a pool of threads only costs CPU.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 # The service has no torch by design, and makes no model, so these notices would only mislead.
 logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())

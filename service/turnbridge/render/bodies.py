@@ -17,6 +17,8 @@ from turnbridge.render.vocab import Span
 LABEL = re.compile(rf"{BODY}([01])(\d{{8}})")
 INLINE_REASONING = re.compile("(</?think>)")
 CONTEXT_CHARS = 12
+DISTINCT_CHARS = 80
+"""A text this long is not in the output by chance."""
 
 
 class Body(Struct, frozen=True):
@@ -29,8 +31,16 @@ class Body(Struct, frozen=True):
 class Labelled:
     def __init__(self, entries: Sequence[Entry], verbatim_roles: Collection[Role]) -> None:
         self.bodies: list[Body] = []
+        self._texts: list[str] = []
         self._verbatim_roles = verbatim_roles
         self.entries = [self._entry(index, entry) for index, entry in enumerate(entries)]
+
+    def find(self, text: str) -> list[tuple[Body, Span]] | None:
+        """The same as `locate` with no second render, in the common case of one long text printed as it came."""
+        if len(self._texts) != 1 or len(wanted := self._texts[0]) < DISTINCT_CHARS:
+            return None
+        at = text.find(wanted)
+        return [(self.bodies[0], (at, at + len(wanted)))] if 0 <= at == text.rfind(wanted) else None
 
     def locate(self, labelled_text: str, text: str) -> list[tuple[Body, Span]]:
         """Each body that the template printed, in its order, with its place in `text`."""
@@ -78,6 +88,7 @@ class Labelled:
         end = len(text) if verbatim else start + len(core)
         number = f"{len(self.bodies):08}"
         self.bodies.append(body)
+        self._texts.append(text[start:end])
         return f"{text[:start]}{BODY}0{number}{text[start:end]}{BODY}1{number}{text[end:]}"
 
 

@@ -114,7 +114,8 @@ def _cast(value: Any, types: set[str], untyped: bool) -> Any:
 
 def _literal(text: str) -> Any:
     """Templates print values as JSON or as Python does. Returns the text itself if it is neither."""
-    for read in (json.loads, ast.literal_eval):
+    pythonic = text in ("True", "False", "None") or text.startswith(("[", "{"))
+    for read in (json.loads, ast.literal_eval) if pythonic else (json.loads,):
         try:
             return json.loads(json.dumps(read(text), allow_nan=False))
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -1,4 +1,4 @@
-"""A grammar that forces a tool call in the model's own syntax, as an xgrammar structural tag."""
+"""Grammars that force a tool call or a JSON answer in the model's own syntax, as xgrammar structural tags."""
 
 import re
 from collections.abc import Sequence
@@ -27,36 +27,61 @@ class CallGrammar:
         # Many models have the tags in their tokenizer and were never trained to use them.
         self._may_reason = self._reasoning is not None and self._reasoning[1] in template
 
+    @property
+    def closer(self) -> str | None:
+        """The token that ends one call of several, if a reply is well formed when it stops there."""
+        syntax = self._syntax
+        if syntax is None or syntax.between is None or syntax.after:
+            return None
+        *_, token, rest = ["", *self._markup.split(syntax.end)]
+        return token if token and not rest else None
+
     def force(
         self, tools: list[dict[str, Any]], names: Sequence[str], *, parallel: bool, in_reasoning: bool
     ) -> StructuredOutputs:
+        return _tag(*self._thought(in_reasoning), self._calls(tools, names, parallel))
+
+    def answer(
+        self,
+        tools: list[dict[str, Any]],
+        schema: dict[str, Any],
+        names: Sequence[str],
+        *,
+        parallel: bool,
+        in_reasoning: bool,
+    ) -> StructuredOutputs:
+        steps = self._thought(in_reasoning)
+        if not steps and not names:
+            return StructuredOutputs(json=schema)
+        answer = _sequence(*self._literal(self._syntax.answer if self._syntax else ""), _json(schema, "json"))
+        return _tag(*steps, _any_of(answer, self._calls(tools, names, parallel)) if names else answer)
+
+    def _calls(self, tools: list[dict[str, Any]], names: Sequence[str], parallel: bool) -> Format:
         syntax = self._syntax
-        if syntax is None or (in_reasoning and self._reasoning is None):
+        if syntax is None:
             raise InvalidRequest(
-                "A tool call cannot be forced: this model's profile has no call_syntax for it. See docs/models.md.",
+                "A grammar cannot hold this model's tool calls: its profile has no call_syntax. See docs/models.md.",
                 "tool_choice",
             )
         schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
         if not names or not schemas.keys() >= set(names):
             raise InvalidRequest("tool_choice must name one of the request's tools.", "tool_choice")
-
-        call = {"type": "or", "elements": [self._call(syntax, name, schemas[name]) for name in names]}
-        steps = [*self._thought(in_reasoning), *self._literal(syntax.before), call]
+        call = _any_of(*(self._call(syntax, name, schemas[name]) for name in names))
+        steps = [*self._literal(syntax.before), call]
         if parallel and syntax.between is not None:
             steps.append({"type": "star", "content": _sequence(*self._literal(syntax.between), call)})
-        tag = {"type": "structural_tag", "format": _sequence(*steps, *self._literal(syntax.after))}
-        return StructuredOutputs(structural_tag=msgspec.json.encode(tag).decode())
+        return _sequence(*steps, *self._literal(syntax.after))
 
-    def _call(self, syntax: CallSyntax, name: str, schema: dict[str, Any] | None) -> Format:
-        arguments = {
-            "type": "json_schema",
-            "json_schema": {"type": "object"} | (schema or {"properties": {}, "additionalProperties": False}),
-            "style": syntax.arguments,
-            "max_whitespace_cnt": MAX_WHITESPACE,
-        }
+    def _call(self, syntax: CallSyntax, name: str, parameters: dict[str, Any] | None) -> Format:
+        schema = {"type": "object"} | (parameters or {"properties": {}, "additionalProperties": False})
+        arguments = _json(schema, syntax.arguments)
         return _sequence(*self._literal(syntax.begin, name), arguments, *self._literal(syntax.end, name))
 
     def _thought(self, in_reasoning: bool) -> list[Format]:
+        if self._reasoning is None and in_reasoning:
+            raise InvalidRequest(
+                "A grammar cannot close this model's reasoning: its profile lacks call_syntax.reasoning."
+            )
         if self._reasoning is None or not (in_reasoning or self._may_reason):
             return []
         open, close = (self._literal(tag) for tag in self._reasoning)
@@ -80,3 +105,16 @@ class CallGrammar:
 
 def _sequence(*elements: Format) -> Format:
     return {"type": "sequence", "elements": list(elements)}
+
+
+def _any_of(*elements: Format) -> Format:
+    return {"type": "or", "elements": list(elements)}
+
+
+def _json(schema: dict[str, Any], style: str) -> Format:
+    return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": MAX_WHITESPACE}
+
+
+def _tag(*steps: Format) -> StructuredOutputs:
+    tag = {"type": "structural_tag", "format": _sequence(*steps)}
+    return StructuredOutputs(structural_tag=msgspec.json.encode(tag).decode())

@@ -55,6 +55,8 @@ class CallSyntax(Struct, frozen=True, forbid_unknown_fields=True):
     between: str | None = None
     """None if a reply holds one call at most."""
     after: str = ""
+    answer: str = ""
+    """What opens an answer that is not a call."""
     reasoning: tuple[str, str] | None = None
     """What opens and closes reasoning before the calls, if the response template gives patterns for that."""
 
@@ -150,4 +152,6 @@ def _read(path: Path) -> Profile:
         profile = msgspec.toml.decode(read_text(path, "profile"), type=Profile)
     except msgspec.DecodeError as error:
         raise StartupError(f"{path} is not a valid profile: {error}") from error
+    if not isinstance(profile.response_template.get("fields", {}), dict):
+        raise StartupError(f"{path} is not a valid profile: response_template.fields must be a table.")
     return structs.replace(profile, chat_template=profile.chat_template and str(path.parent / profile.chat_template))

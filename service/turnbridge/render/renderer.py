@@ -4,7 +4,7 @@ import codecs
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from msgspec import structs
 
@@ -48,6 +48,7 @@ class Renderer:
         self.chat_template = template.source
         self.vocab_size = vocab.size
         self.call_openers = self._replies.call_openers
+        self.call_closer = self._grammar.closer
         self.parses_calls = self._replies.parses_calls
         self.parses_reasoning = self._replies.reasoning is not None
         self.fingerprint = {
@@ -64,10 +65,11 @@ class Renderer:
         self.abilities = probe(template, {name: "".join(tokens.replaced) for name, tokens in media.items()})
         self.modalities = frozenset(modality for _, modality in self.abilities.media)
 
-        stops = [token for token, id in vocab.added.items() if id in checkpoint.eos_ids or token in profile.stop_tokens]
+        stops = [token for token in profile.stop_tokens if token in vocab.added]
+        stops += [token for token, id in vocab.added.items() if id in checkpoint.eos_ids]
         turn_end = profile.history_close or find_turn_end(template, self.abilities.form, vocab.added, stops)
-        stops += [] if profile.history_close else [turn_end]
-        self.stop_token_ids = list(dict.fromkeys([*checkpoint.eos_ids, *(vocab.added[token] for token in stops)]))
+        stops = stops if profile.history_close else [turn_end, *stops]
+        self.stop_token_ids = list(dict.fromkeys([*(vocab.added[token] for token in stops), *checkpoint.eos_ids]))
 
         control = {*vocab.special, *stops, turn_end, *self.banned_words}
         markup = {token for token in vocab.added if is_markup(token) and token in template.source}
@@ -82,6 +84,9 @@ class Renderer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._vocab.decode(ids)
+
+    def token_bytes(self, ids: Sequence[int]) -> list[bytes]:
+        return self._vocab.token_bytes(ids)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text of each token. A character that is split over several goes to the last of them."""
@@ -115,9 +120,19 @@ class Renderer:
     def call_grammar(
         self, setup: Setup, names: Sequence[str], *, parallel: bool, tail: Tail | None = None
     ) -> StructuredOutputs:
-        """Force a call to one of `names`. Without the turn's `tail`, the prompt is taken to end as a first one does."""
-        tail = tail or self.render(Setup(template_kwargs=setup.template_kwargs), [USER], None, max_tokens=2**31)
-        return self._grammar.force(setup.tools, names, parallel=parallel, in_reasoning=tail.in_reasoning)
+        """Allow reasoning, and then only calls to `names`."""
+        return self._grammar.force(setup.tools, names, parallel=parallel, in_reasoning=self._in_reasoning(setup, tail))
+
+    def answer_grammar(
+        self, setup: Setup, schema: dict[str, Any], names: Sequence[str], *, parallel: bool, tail: Tail | None = None
+    ) -> StructuredOutputs:
+        """Allow reasoning, and then either JSON that fits `schema` or calls to `names`, which may be empty."""
+        in_reasoning = self._in_reasoning(setup, tail)
+        return self._grammar.answer(setup.tools, schema, names, parallel=parallel, in_reasoning=in_reasoning)
+
+    def _in_reasoning(self, setup: Setup, tail: Tail | None) -> bool:
+        """Without the turn's own tail, take the prompt to end as a first one does."""
+        return (tail or self.render(Setup([], setup.template_kwargs), [USER], None, max_tokens=2**31)).in_reasoning
 
     def _self_check(self) -> None:
         """Compare bridged tails with whole renders, on a longer history than the one that stands in for it."""

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from turnbridge.chat import Attachment, Message, Modality, Setup
+from turnbridge.chat import Attachment, Call, Message, Modality, Setup
 from turnbridge.errors import InvalidRequest, UnsupportedContent
 from turnbridge.render.bodies import Body, Labelled, part_origin
 from turnbridge.render.bridge import Bridge, Frame
@@ -49,18 +49,17 @@ class TailWriter:
     def write(self, setup: Setup, messages: Sequence[Message], previous: Previous | None, max_tokens: int) -> Tail:
         for message in messages:
             self._check_message(message)
-        self._check_result_order(messages, previous)
-        # Templates may trim a text, and drop the reasoning from an assistant's.
-        texts = [part.strip() for m in messages if m.role != "assistant" for part in m.parts if isinstance(part, str)]
-        self._vocab.ensure_room(texts, max_tokens)
+        self._vocab.ensure_room([text for message in messages for text in _certain_texts(message)], max_tokens)
 
         frame = self._bridge.frame(setup, messages, previous)
         entries = self._entries(messages, previous)
+        if self._abilities.sorts_results:
+            _check_result_order(messages, entries, previous.reply.calls if previous else ())
         labelled = Labelled(entries, self._abilities.verbatim_roles)
         try:
             text = self._bridge.text(frame, entries)
             self._vocab.ensure_room([text], max_tokens)
-            bodies = labelled.locate(self._bridge.text(frame, labelled.entries), text)
+            bodies = labelled.find(text) or labelled.locate(self._bridge.text(frame, labelled.entries), text)
         except TemplateFailure as failure:
             culprit = messages[self._first_failing(frame, entries)]
             raise InvalidRequest(
@@ -96,23 +95,6 @@ class TailWriter:
                     f"The model's chat template cannot render {item.modality} parts in {role} messages.",
                     item.origin or origin,
                 )
-
-    def _check_result_order(self, messages: Sequence[Message], previous: Previous | None) -> None:
-        """Placeholders look alike, so a template that sorts results would hand each the wrong item unnoticed."""
-        if not self._abilities.sorts_results:
-            return
-        calls, reached = previous.reply.calls if previous else (), 0
-        for message in messages:
-            if message.role != "tool":
-                calls, reached = message.calls, 0
-            elif any(message.attachments):
-                place = next((at for at, call in enumerate(calls) if call.id == message.call_id), reached)
-                if place < reached:
-                    raise UnsupportedContent(
-                        "The model's chat template would move this result's media: send results in the calls' order.",
-                        message.origin or None,
-                    )
-                reached = place
 
     def _entries(self, messages: Sequence[Message], previous: Previous | None) -> list[Entry]:
         entries = self._abilities.form.entries(messages, previous.reply.calls if previous else ())
@@ -158,6 +140,27 @@ class TailWriter:
         if ids[start:end] != [self._vocab.added[token] for token in self._media[item.modality].replaced]:
             raise UnsupportedContent(f"This {item.modality}'s placeholder did not become its tokens.", item.origin)
         return Placeholder(item, start, end - start)
+
+
+def _certain_texts(message: Message) -> list[str]:
+    """What any template prints of a message. It may trim a text, and drop inline reasoning."""
+    texts = [part for part in message.parts if isinstance(part, str)]
+    return [(text.rpartition("</think>")[2] if message.role == "assistant" else text).strip() for text in texts]
+
+
+def _check_result_order(messages: Sequence[Message], entries: list[Entry], calls: Sequence[Call]) -> None:
+    """Placeholders look alike, so a template that sorts results would hand each the wrong item unnoticed."""
+    places: list[int] = []
+    for message, entry in zip(messages, entries, strict=True):
+        if message.role == "assistant":
+            calls, places = message.calls, []
+        elif message.role == "tool" and any(message.attachments):
+            places.append(next((at for at, call in enumerate(calls) if call.id == entry["tool_call_id"]), -1))
+            if len(places) > 1 and not 0 <= places[-2] < places[-1]:
+                raise UnsupportedContent(
+                    "The model's chat template would move this result's media: send results in the calls' order.",
+                    message.origin or None,
+                )
 
 
 def _check_nothing_skipped(messages: Sequence[Message], sent: list[Body], found: list[tuple[Body, Span]]) -> None:

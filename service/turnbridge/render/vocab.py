@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
-from turnbridge.errors import ContextLengthExceeded
+from turnbridge.errors import ContextLengthExceeded, UnsupportedContent
 from turnbridge.render.markers import BREAK
 
 Span = tuple[int, int]
@@ -46,15 +46,27 @@ class Vocab:
     def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         """Encode `text`, without its `BREAK`s, and find the tokens that overlap each span of characters."""
         if BREAK in text:
-            ids, spans = _encode_with_offsets(self._mending, text, spans)
-            return [self._true_ids.get(id, id) for id in ids], spans
+            return self._encode_broken(text, spans)
         ids = self.encode(text)
         pieces = self.token_bytes(ids)
         if b"".join(pieces) != text.encode():  # the tokenizer normalised, stripped or added something
-            return _encode_with_offsets(self._tokenizer, text, spans)
+            offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
+            return ids, [_tokens_in(span, offsets, text) for span in spans]
         edges = [0, *accumulate(map(len, pieces))]
         spans = spans if text.isascii() else _byte_spans(text, spans)
         return ids, [(bisect_right(edges, start) - 1, bisect_left(edges, end)) for start, end in spans]
+
+    def _encode_broken(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
+        encoding = self._mending.encode_batch([text], add_special_tokens=False)[0]
+        ids, offsets = encoding.ids, encoding.offsets
+        for at in [at for at, id in enumerate(ids) if id in self._true_ids]:
+            ids[at] = self._true_ids[ids[at]]
+            if BREAK in text[slice(*offsets[at])]:
+                raise UnsupportedContent(
+                    f"{self.decode([ids[at]])} cannot stay text: this tokenizer merges its characters into the token.",
+                    "messages",
+                )
+        return ids, [_tokens_in(span, offsets, text) for span in spans]
 
     def token_bytes(self, ids: Sequence[int]) -> list[bytes]:
         """A model's embedding table is often padded, and it can sample the padding. Those ids have no bytes."""
@@ -118,18 +130,13 @@ def _mending_tokenizer(tokenizer: Tokenizer, added: Iterable[AddedToken]) -> Tok
     return twin
 
 
-def _encode_with_offsets(tokenizer: Tokenizer, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
-    encoding = tokenizer.encode_batch([text], add_special_tokens=False)[0]
-    offsets = encoding.offsets
-
-    def tokens_of(start: int, end: int) -> Span:
-        first, last = bisect_right(offsets, start, key=lambda o: o[1]), bisect_left(offsets, end, key=lambda o: o[0])
-        # A role's token can swallow the whitespace beside it, which does not make it part of the span.
-        if first < last and offsets[first][0] < start and text[start : offsets[first][1]].isspace():
-            first += not text[offsets[first][0] : start].isspace()
-        return first, last
-
-    return encoding.ids, [tokens_of(*span) for span in spans]
+def _tokens_in(span: Span, offsets: list[Span], text: str) -> Span:
+    start, end = span
+    first, last = bisect_right(offsets, start, key=lambda o: o[1]), bisect_left(offsets, end, key=lambda o: o[0])
+    # A role's token can swallow the whitespace after it, which does not make it part of the span.
+    if first < last and text[offsets[first][0] : start].strip() and text[start : offsets[first][1]].isspace():
+        first += 1
+    return first, last
 
 
 def _byte_spans(text: str, spans: Sequence[Span]) -> list[Span]:
