@@ -1,0 +1,6 @@
+# Kustomize reads files only below a kustomization, so this one hands them to ../kubernetes.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+configMapGenerator:
+  - name: turnbridge-proxy
+    files: [haproxy.cfg, group.lua, placement.lua]

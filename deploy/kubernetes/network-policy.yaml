@@ -1,0 +1,17 @@
+# vLLM's routes for pausing and loading weights take no key, so only the trainer may reach the engine.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: turnbridge
+spec:
+  podSelector:
+    matchLabels: { app.kubernetes.io/name: turnbridge }
+  policyTypes: [Ingress]
+  ingress:
+    # The bridge checks keys itself. HAProxy and Prometheus come in here.
+    - ports:
+        - { port: 8400, protocol: TCP }
+    # Every port, since NCCL picks its own for sending weights.
+    - from:
+        - podSelector:
+            matchLabels: { app.kubernetes.io/name: trainer }
