@@ -4,12 +4,12 @@ import asyncio
 from collections import OrderedDict
 from contextlib import suppress
 from itertools import count
-from typing import Any
 
 from blake3 import blake3
 
 from turnbridge.bridge.flight import Flight
 from turnbridge.bridge.offload import offload
+from turnbridge.bridge.shortcuts import Shortcuts
 from turnbridge.chat import Setup
 from turnbridge.errors import RolloutFinished, RolloutNotFound, StorageFull
 from turnbridge.rollout.branch import Branch
@@ -35,19 +35,20 @@ class LiveRollout:
         """By turn id, oldest first, until each has ended and no request waits for it."""
         self.failed: set[bytes] = set()
         """Fingerprints whose latest attempt stored nothing, so that a retry must not replay an earlier twin."""
-        self.shortcuts: OrderedDict[bytes, Any] = OrderedDict()
+        self.shortcuts = Shortcuts()
         """History matching's memory of recent requests."""
         self.lock = asyncio.Lock()
         """Held while a turn is stored, and to finish or delete."""
         self.num_users = 0
         self.counted_weight = 0
+        self.last_used = 0.0
         self._store = store
         self._branches: OrderedDict[str, Branch] = OrderedDict()
 
     @property
     def weight(self) -> int:
         """About how much memory it holds."""
-        tree = 1024 * len(self.tree.nodes) + 384 * self.tree.num_marks
+        tree = 1024 * len(self.tree.nodes) + 384 * self.tree.num_marks + self.shortcuts.weight
         return 4096 + 8 * self.row.options_size + tree + sum(branch.weight for branch in self._branches.values())
 
     def require_exists(self) -> None:

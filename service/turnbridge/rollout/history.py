@@ -16,8 +16,8 @@ class Match(Struct, frozen=True):
     fork: Fork | None
 
 
-def match_history(tree: Tree, marks: Sequence[Mark], after: str | None = None) -> Match:
-    """`marks` follow the turn `after`. From the root, the first is the setup's, and `Fork.message` is exact."""
+def match_history(tree: Tree, marks: Sequence[Mark], after: str | None = None, offset: int = 0) -> Match:
+    """`marks` follow the turn `after`, whose branch has `offset` marks. From the root, the first is the setup's."""
     reached: list[tuple[str | None, int]] = [(after, 0)]
     for turn_id, at in reached:  # grows as it is walked
         for child in tree.children(turn_id):
@@ -28,7 +28,7 @@ def match_history(tree: Tree, marks: Sequence[Mark], after: str | None = None) -
     deepest = [turn_id for turn_id, at in reached if at == depth]
     seen = {turn_id for turn_id in deepest if turn_id not in tree.undelivered} or set(deepest)
     parent = deepest[0] if len(deepest) == 1 else next(turn_id for turn_id in reversed(tree.nodes) if turn_id in seen)
-    return Match(parent, depth, _fork(tree, marks, parent, depth))
+    return Match(parent, depth, _fork(tree, marks, parent, depth, offset))
 
 
 def _num_shared(marks: Sequence[Mark], at: int, node: Node) -> int:
@@ -37,7 +37,7 @@ def _num_shared(marks: Sequence[Mark], at: int, node: Node) -> int:
     return next(differing, min(len(marks) - at, len(node.marks)))
 
 
-def _fork(tree: Tree, marks: Sequence[Mark], parent: str | None, at: int) -> Fork | None:
+def _fork(tree: Tree, marks: Sequence[Mark], parent: str | None, at: int, offset: int) -> Fork | None:
     shared = [(_num_shared(marks, at, child), child) for child in reversed(tree.children(parent))]
     for num_shared, child in shared:
         if num_shared == len(child.marks) - 1 == len(marks) - at:
@@ -45,11 +45,11 @@ def _fork(tree: Tree, marks: Sequence[Mark], parent: str | None, at: int) -> For
     if not shared:
         written = (index for index in range(at, len(marks)) if marks[index].role == "assistant")
         first = next(written, None)
-        return Fork("reply_inserted", first - 1, None) if parent and first is not None else None
+        return Fork("reply_inserted", offset + first - 1, None) if parent and first is not None else None
     num_shared, child = max(shared, key=lambda pair: pair[0])
     index = min(num_shared, len(child.marks) - 1)
     sent = marks[at + index] if at + index < len(marks) else None
-    return Fork(_reason(sent, child.marks[index]), max(at + index - 1, 0), child.id)
+    return Fork(_reason(sent, child.marks[index]), max(offset + at + index - 1, 0), child.id)
 
 
 def _reason(sent: Mark | None, stored: Mark) -> ForkReason:

@@ -1,0 +1,44 @@
+"""The top level of a request. Each field is honoured, ignored for a stated reason, or refused by name."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from turnbridge.errors import InvalidRequest
+from turnbridge.limits import decode_json
+from turnbridge.settings import Settings
+
+T = TypeVar("T")
+
+Fields = dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]
+"""A body decoded one level deep. Its `Raw` values are views that keep the whole body alive."""
+
+
+class Unsupported(Struct, frozen=True):
+    why: str
+    unless: tuple[Any, ...] = ()
+    """The values that ask for nothing. So do null and the empty ones."""
+
+
+def read_fields(
+    fields: Fields, shape: type[T], ignored: frozenset[str], refused: Mapping[str, Unsupported], settings: Settings
+) -> T:
+    """The result holds no view of the body."""
+    kept = {name: value for name, value in fields.items() if value is not None and name not in ignored}
+    for name in [name for name in kept if name in refused]:
+        value = decode_json(msgspec.json.encode(kept.pop(name)), object, settings, name)
+        if value not in ("", [], {}, *refused[name].unless):
+            raise unsupported(name, refused[name].why)
+    return decode_json(msgspec.json.encode(kept), shape, settings)
+
+
+def unsupported(param: str, why: str) -> InvalidRequest:
+    return InvalidRequest(f"{param} is not supported: {why}.", param)
+
+
+def need(value: T | None, origin: str, field: str) -> T:
+    if value is None:
+        raise InvalidRequest(f"{origin} needs the field {field!r}.", f"{origin}.{field}")
+    return value

@@ -1,0 +1,53 @@
+"""Place a harness's messages in a rollout's tree, from the root or from where an earlier request got to."""
+
+from itertools import accumulate
+
+from msgspec import Struct
+
+from turnbridge.bridge.shortcuts import Position
+from turnbridge.chat import Message
+from turnbridge.rollout.history import Match, match_history
+from turnbridge.rollout.marks import Mark, SplitReasoning, digest, mark_messages
+from turnbridge.rollout.tree import Tree
+
+
+class History(Struct, frozen=True):
+    """The messages that follow `start`."""
+
+    start: Position
+    messages: list[Message]
+    marks: list[Mark]
+    """The start's pending ones, then one for each message."""
+    chains: list[bytes]
+    """The chain at the start, then after each message."""
+
+    @classmethod
+    def read(cls, start: Position, messages: list[Message], split: SplitReasoning) -> "History":
+        marks = mark_messages(messages, start.calls, split)
+        chains = accumulate(marks, lambda chain, mark: digest((chain, mark)), initial=start.chain)
+        return cls(start, messages, start.pending + marks, list(chains))
+
+    def match(self, tree: Tree) -> Match:
+        return match_history(tree, self.marks, self.start.turn, self.start.offset)
+
+    def is_settled_by(self, match: Match) -> bool:
+        """Whether a match from a checkpoint stands. If not, another branch may hold more of the history."""
+        return match.fork is None and match.num_matched >= len(self.start.pending)
+
+    def tail(self, match: Match) -> list[Message]:
+        return self.messages[max(match.num_matched - len(self.start.pending), 0) :]
+
+    def position_after(self, num_messages: int, match: Match, tree: Tree) -> Position:
+        """It leaves at least one mark pending, so that the choice between twin replies is made again."""
+        end = len(self.start.pending) + num_messages
+        turn, at = match.parent, match.num_matched
+        while at >= end and turn is not None:
+            node = tree.nodes[turn]
+            turn, at = node.parent, at - len(node.marks)
+        replies = (message for message in reversed(self.messages[:num_messages]) if message.role == "assistant")
+        calls = next((reply.calls for reply in replies), self.start.calls)
+        return Position(turn, self.start.offset + at, self.marks[at:end], calls, self.chains[num_messages])
+
+
+def root_position(setup: Mark) -> Position:
+    return Position(pending=[setup], chain=digest(setup))
