@@ -1,0 +1,65 @@
+"""Starting the servers, and reading their CPU time and memory from outside. Linux only."""
+
+import ctypes
+import resource
+import subprocess
+import time
+from contextlib import contextmanager
+
+import aiohttp
+import psutil
+
+from tests.support.paths import ROOT
+
+
+class Invalid(Exception):
+    """A run did not do the whole job, so its figures mean nothing."""
+
+
+def require(what, got, expected):
+    if got != expected:
+        raise Invalid(f"{what}: expected {expected}, got {got}")
+
+
+def raise_file_limit():
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def new_session():
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=600))
+
+
+@contextmanager
+def child(command):
+    """Runs a server that prints its URL once it listens. Yields the URL and the process id."""
+    with subprocess.Popen([*map(str, command)], cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            if not (url := process.stdout.readline().strip()):
+                raise Invalid(f"{command} did not start")
+            yield url, process.pid
+        finally:
+            process.kill()
+
+
+class Meter:
+    """A process with all of its threads and descendants."""
+
+    def __init__(self, pid):
+        self.pid = pid
+        self._process = psutil.Process(pid)
+        clock = ctypes.c_int()
+        require("clock_getcpuclockid", ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)), 0)
+        self._clock = clock.value
+
+    def own_cpu(self):
+        """Seconds of user and system time in all threads. Unlike the tick counts in /proc, it can time one turn."""
+        return time.clock_gettime(self._clock)
+
+    def cpu(self):
+        times = self._process.cpu_times()
+        living = sum(sum(process.cpu_times()[:4]) for process in self._process.children(recursive=True))
+        return self.own_cpu() + times.children_user + times.children_system + living
+
+    def resident(self):
+        return sum(process.memory_info().rss for process in [self._process, *self._process.children(recursive=True)])
