@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from turnbridge.errors import InvalidRequest
+from turnbridge.errors import InvalidRequest, UnsupportedContent
 from turnbridge.limits import decode_json
 from turnbridge.settings import Settings
 
@@ -42,3 +42,7 @@ def need(value: T | None, origin: str, field: str) -> T:
     if value is None:
         raise InvalidRequest(f"{origin} needs the field {field!r}.", f"{origin}.{field}")
     return value
+
+
+def unusable(what: str, kind: str, origin: str, advice: str) -> UnsupportedContent:
+    return UnsupportedContent(f"This {what}'s type, {kind[:100]!r}, cannot be used. {advice}", origin)

@@ -1,0 +1,238 @@
+"""Requests of Anthropic's Messages."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from turnbridge.api.dialects.dialect import Dialect, Request, Stops, Tool, ToolChoice, Wishes, function_tool
+from turnbridge.api.dialects.fields import Fields, Unsupported, need, read_fields, unsupported, unusable
+from turnbridge.api.dialects.messages_reply import MessagesReply
+from turnbridge.bridge.shortcuts import Toolkit
+from turnbridge.chat import Attachment, Call, Message, Role
+from turnbridge.errors import InvalidRequest, UnsupportedContent
+from turnbridge.limits import decode_json
+from turnbridge.media.intake import Intake
+from turnbridge.wire.sampling import Positive
+
+_IGNORED = frozenset(
+    {
+        *("metadata", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics"),
+        *("user_profile_id", "workspace_id", "billing_policy", "betas", "anthropic_beta", "anthropic_version"),
+    }
+)
+"""Accounts, caches and capacity at Anthropic. None of them changes a reply."""
+_REFUSED = {
+    "container": Unsupported("there are no hosted tools"),
+    "mcp_servers": Unsupported("there are no hosted tools"),
+    "compaction": Unsupported("the service never edits a history"),
+}
+_MODES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
+
+
+class _Source(Struct, frozen=True):
+    type: str
+    data: str | None = None
+    url: str | None = None
+    content: "str | list[_Block] | None" = None
+
+
+class _Block(Struct, frozen=True):
+    """`type` says which fields count."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    source: _Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: "str | list[_Block] | dict[str, Any] | None" = None
+    is_error: bool | None = None
+
+
+class _Message(Struct, frozen=True):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Block] | None = None
+
+
+class _Tool(Struct, frozen=True):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] | None = None
+
+
+class _Choice(Struct, frozen=True):
+    type: Literal["auto", "none", "any", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct, frozen=True):
+    type: str
+    display: str | None = None
+
+
+class _Format(Struct, frozen=True):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class _OutputConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    effort: str | None = None
+    format: _Format | None = None
+
+
+class _Edit(Struct, frozen=True):
+    type: str
+    keep: Any = None
+
+    @property
+    def does_nothing(self) -> bool:
+        return self.type.startswith("clear_thinking") and self.keep in ("all", {"type": "all"})
+
+
+class _ContextManagement(Struct, frozen=True):
+    edits: list[_Edit] | None = None
+
+
+class MessagesRequest(Request, frozen=True, kw_only=True):
+    system: str | list[_Block] = ""
+    max_tokens: Positive | None = None
+    stop_sequences: Stops = ()
+    tool_choice: _Choice = _Choice("auto")
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: _Format | None = None
+    context_management: _ContextManagement = _ContextManagement()
+
+
+class Messages(Dialect):
+    history_field = "messages"
+    splits_replies = True
+    parallel_field = "tool_choice.disable_parallel_tool_use"
+    sent: MessagesRequest
+
+    def read(self, fields: Fields) -> None:
+        self.sent = sent = read_fields(fields, MessagesRequest, _IGNORED, _REFUSED, self.settings)
+        for index, edit in enumerate(sent.context_management.edits or ()):
+            if not edit.does_nothing:
+                raise unsupported(f"context_management.edits[{index}]", "the service never edits a history")
+        choice, output = sent.tool_choice, sent.output_config.format or sent.output_format
+        names = [need(choice.name, "tool_choice", "name")] if choice.type == "tool" else None
+        self.wishes = Wishes(
+            system=Message("system", _system_parts(sent.system), origin="system") if sent.system else None,
+            max_tokens=sent.max_tokens,
+            stops=sent.stop_sequences,
+            choice=ToolChoice(_MODES[choice.type], names),
+            parallel=not choice.disable_parallel_tool_use,
+            schema=output.schema if output else None,
+            thinking=sent.thinking.type != "disabled" if sent.thinking else None,
+            effort=sent.output_config.effort,
+        )
+
+    def tools(self) -> list[Tool]:
+        tools = decode_json(self.sent.tools, list[_Tool], self.settings, "tools")
+        return [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
+
+    def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
+        sent = decode_json(item, _Message, self.settings, origin)
+        content = sent.content or "" if sent.role == "assistant" else need(sent.content, origin, "content")
+        if isinstance(content, str) or not content:
+            yield Message(sent.role, _content(content, origin, intake), origin=origin)
+            return
+        blocks = [(block, f"{origin}.content[{index}]") for index, block in enumerate(content)]
+        if sent.role == "assistant":
+            yield _reply(blocks, origin, intake)
+        else:
+            yield from _with_results(sent.role, blocks, origin, intake)
+
+    def check_last(self, message: Message) -> None:
+        if message.role == "assistant":
+            raise InvalidRequest("Prefilling a reply is not supported: end with a user message.", message.origin)
+
+    def presenter(self, toolkit: Toolkit) -> MessagesReply:
+        sent = self.sent
+        hides_thinking = sent.thinking is not None and sent.thinking.display == "omitted"
+        return MessagesReply(
+            self.model, sent.stop_sequences, hides_thinking=hides_thinking, include_turn=sent.include_turn
+        )
+
+
+def _system_parts(system: str | list[_Block]) -> tuple[str, ...]:
+    if isinstance(system, str):
+        return (system,)
+    return tuple(need(block.text, f"system[{index}]", "text") for index, block in enumerate(system))
+
+
+def _tool(tool: _Tool, origin: str) -> Tool:
+    if tool.type not in (None, "custom"):
+        raise unusable(
+            "tool", tool.type or "", origin, "Only a tool with its own input_schema can be shown to a model."
+        )
+    description = tool.description
+    if tool.input_examples:
+        description = f"{description or ''}\n\nExample inputs: {msgspec.json.encode(tool.input_examples).decode()}"
+    return function_tool(tool.name, description, tool.input_schema)
+
+
+def _reply(blocks: list[tuple[_Block, str]], origin: str, intake: Intake) -> Message:
+    parts: list[str | Attachment] = []
+    reasoning, calls = "", []
+    for block, at in blocks:
+        if block.type == "thinking":
+            reasoning += block.thinking or ""
+        elif block.type == "tool_use":
+            arguments = msgspec.json.encode(block.input or {}).decode()
+            calls.append(Call(block.id or "", need(block.name, at, "name"), arguments))
+        else:
+            parts += _parts(block, at, intake)
+    return Message("assistant", tuple(parts), reasoning or None, tuple(calls), origin=origin)
+
+
+def _with_results(role: Role, blocks: list[tuple[_Block, str]], origin: str, intake: Intake) -> Iterator[Message]:
+    """Each result is a message of its own, in its place among the other blocks."""
+    for are_results, run in groupby(blocks, lambda pair: pair[0].type == "tool_result"):
+        if not are_results:
+            yield Message(role, tuple(part for block, at in run for part in _parts(block, at, intake)), origin=origin)
+            continue
+        for block, at in run:
+            parts = _content(block.content, f"{at}.content", intake) or (("Error",) if block.is_error else ())
+            yield Message("tool", parts, call_id=block.tool_use_id or None, origin=at)
+
+
+def _content(
+    content: str | list[_Block] | dict[str, Any] | None, origin: str, intake: Intake
+) -> tuple[str | Attachment, ...]:
+    if isinstance(content, dict):
+        raise InvalidRequest(f"{origin} must be a string or a list of blocks.", origin)
+    if isinstance(content, list):
+        return tuple(part for at, block in enumerate(content) for part in _parts(block, f"{origin}[{at}]", intake))
+    return (content,) if content else ()
+
+
+def _parts(block: _Block, origin: str, intake: Intake) -> tuple[str | Attachment, ...]:
+    if block.type == "text":
+        return (need(block.text, origin, "text"),)
+    if block.type not in ("image", "document"):
+        raise unusable("block", block.type, origin, "The types here are text, image and document.")
+    source = need(block.source if isinstance(block.source, _Source) else None, origin, "source")
+    if block.type == "image":
+        return (intake.attachment("image", source.data or source.url or "", origin, bare=source.type == "base64"),)
+    if source.type not in ("text", "content"):
+        raise UnsupportedContent("A document must be plain text or blocks. Send a PDF's pages as images.", origin)
+    heading = "".join(f"{line}\n\n" for line in (block.title, block.context) if line)
+    body = _content(source.data or source.content, f"{origin}.source.content", intake)
+    return (heading, *body) if heading else body

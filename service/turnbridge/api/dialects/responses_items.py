@@ -1,0 +1,126 @@
+"""The items of a Responses input. A reply is several of them: reasoning, a message, and one for each call."""
+
+import re
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from turnbridge.api.dialects.fields import need, unusable
+from turnbridge.chat import Attachment, Message
+from turnbridge.errors import TurnNotFound
+from turnbridge.media.intake import Intake
+from turnbridge.wire.messages import Function, InputAudio, MediaUrl, Part, ToolCall
+
+CUSTOM_INPUT = "input"
+"""The one argument of the function that stands for a custom tool."""
+
+ItemKind = Literal["rs", "msg", "fc"]
+
+_ITEM_ID = re.compile(r"(rs|msg|fc)_(\w{1,64})_([0-9]{1,6})")
+_PART_TYPES = {
+    "input_text": "text",
+    "output_text": "text",
+    "text": "text",
+    "refusal": "refusal",
+    "input_image": "image_url",
+    "input_audio": "input_audio",
+    "input_video": "video_url",
+}
+
+
+class _Part(Struct, frozen=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: MediaUrl | str | None = None
+    video_url: MediaUrl | str | None = None
+    input_audio: InputAudio | None = None
+
+
+class Item(Struct, frozen=True):
+    """`type` says which fields count."""
+
+    type: str | None = None
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[_Part] | None = None
+    summary: list[_Part] | None = None
+    call_id: str | None = None
+    namespace: str | None = None
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[_Part] | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or (self.type is None and self.role is None and self.id is not None)
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
+
+
+def item_id(kind: ItemKind, turn_id: str, number: int) -> str:
+    """`number` counts the turn's items of this kind."""
+    return f"{kind}_{turn_id}_{number}"
+
+
+def split_item_id(id: str) -> tuple[str, str, int]:
+    found = _ITEM_ID.fullmatch(id)
+    return (found[1], found[2], int(found[3])) if found else ("", id, 0)
+
+
+def referred_to(reply: Message, kind: str, number: int, origin: str) -> Message:
+    """A stream can split text over several items. The first stands for all of it."""
+    if kind == "rs":
+        return Message("assistant", reasoning=None if number else reply.reasoning, origin=origin)
+    if kind == "msg":
+        return Message("assistant", () if number else reply.parts, origin=origin)
+    if kind == "fc" and number < len(reply.calls):
+        return Message("assistant", calls=(reply.calls[number],), origin=origin)
+    raise TurnNotFound("The turn has no such item.", origin)
+
+
+def read_item(item: Item, origin: str, intake: Intake) -> Message:
+    match item.type:
+        case "message" | None:
+            role = need(item.role, origin, "role")
+            content = item.content if role == "assistant" else need(item.content, origin, "content")
+            parts = _parts(content, f"{origin}.content", intake)
+            return Message("system" if role == "developer" else role, parts, origin=origin)
+        case "reasoning":
+            pieces = item.content or item.summary or ""
+            text = pieces if isinstance(pieces, str) else "".join(piece.text or "" for piece in pieces)
+            return Message("assistant", reasoning=text or None, origin=origin)
+        case "function_call" | "custom_tool_call":
+            arguments = item.arguments if item.type == "function_call" else {CUSTOM_INPUT: item.input or ""}
+            function = Function(flat_name(item.namespace, need(item.name, origin, "name")), arguments)
+            call = intake.call(ToolCall(id=item.call_id, function=function), origin)
+            return Message("assistant", calls=(call,), origin=origin)
+        case "function_call_output" | "custom_tool_call_output":
+            parts = _parts(item.output, f"{origin}.output", intake)
+            return Message("tool", parts, call_id=item.call_id or None, origin=origin)
+    advice = "The types are message, reasoning, item_reference, and function and custom calls and their outputs."
+    raise unusable("item", item.type, origin, advice)
+
+
+def custom_input(call: Function) -> str:
+    """Where the model wrote other arguments than it was asked for, the harness gets them as they are."""
+    arguments = str(call.arguments)
+    text = msgspec.json.decode(arguments).get(CUSTOM_INPUT)
+    return text if isinstance(text, str) else arguments
+
+
+def _parts(content: str | list[_Part] | None, origin: str, intake: Intake) -> tuple[str | Attachment, ...]:
+    if not isinstance(content, list):
+        return (content,) if content else ()
+    return tuple(_part(part, f"{origin}[{index}]", intake) for index, part in enumerate(content))
+
+
+def _part(part: _Part, origin: str, intake: Intake) -> str | Attachment:
+    if part.type not in _PART_TYPES:
+        raise unusable("part", part.type, origin, f"The types are {', '.join(_PART_TYPES)}.")
+    field = _PART_TYPES[part.type]
+    return intake.part(Part(field, **{field: need(getattr(part, field), origin, field)}), origin)

@@ -1,0 +1,164 @@
+"""Replies of OpenAI's Responses. A whole reply is the last event of a stream with one delta."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any, Literal
+
+from msgspec import Raw
+
+from turnbridge.api.answer import event
+from turnbridge.api.dialects.errors import openai_error
+from turnbridge.api.dialects.openai import KEEPALIVE
+from turnbridge.api.dialects.responses_items import ItemKind, custom_input, item_id
+from turnbridge.bridge.shortcuts import Alias
+from turnbridge.errors import BridgeError, ContextLengthExceeded
+from turnbridge.wire.arrays import to_json
+from turnbridge.wire.messages import ToolCall
+from turnbridge.wire.tokens import Turn, TurnDelta, Usage
+
+Json = dict[str, Any]
+Events = Iterator[tuple[str, Json]]
+"""Each event's type without `response.`, and its fields. Later events change them, so write each at once."""
+TextKind = Literal["rs", "msg"]
+
+_ITEMS: dict[TextKind, Json] = {
+    "rs": {"type": "reasoning", "summary": []},
+    "msg": {"type": "message", "role": "assistant"},
+}
+_PARTS: dict[TextKind, Json] = {"rs": {"type": "reasoning_text"}, "msg": {"type": "output_text", "annotations": []}}
+_TEXT_FIELDS: dict[TextKind, Json] = {"rs": {}, "msg": {"logprobs": []}}
+
+
+class _Output:
+    """A turn's items as they grow."""
+
+    def __init__(self, turn_id: str, aliases: Mapping[str, Alias]) -> None:
+        self.turn_id = turn_id
+        self.items: list[Json] = []
+        self._aliases = aliases
+        self._counts: Counter[ItemKind] = Counter()
+        self._open: TextKind | None = None
+        self._pieces: list[str] = []
+
+    def add(self, reasoning: str | None, content: str | None) -> Events:
+        texts: dict[TextKind, str | None] = {"rs": reasoning, "msg": content}
+        for kind, text in texts.items():
+            if text:
+                yield from self._enter(kind)
+                self._pieces.append(text)
+                yield f"{_PARTS[kind]['type']}.delta", self._at(content_index=0, delta=text, **_TEXT_FIELDS[kind])
+
+    def finish(self, turn: Turn) -> Events:
+        calls = turn.message.tool_calls or ()
+        if not (calls or self._counts["msg"]):  # so that the reply has a place in the harness's history
+            yield from self._enter("msg")
+        yield from self._close("incomplete" if turn.finish_reason == "length" and not calls else "completed")
+        for call in calls:
+            yield from self._call(call)
+
+    def _at(self, **fields: object) -> Json:
+        return {"item_id": self.items[-1]["id"], "output_index": len(self.items) - 1} | fields
+
+    def _start(self, kind: ItemKind, fields: Json) -> Events:
+        self.items.append({"id": item_id(kind, self.turn_id, self._counts[kind]), "status": "in_progress"} | fields)
+        self._counts[kind] += 1
+        yield "output_item.added", {"output_index": len(self.items) - 1, "item": self.items[-1]}
+
+    def _end(self, **fields: object) -> Events:
+        self.items[-1] |= fields
+        yield "output_item.done", {"output_index": len(self.items) - 1, "item": self.items[-1]}
+
+    def _enter(self, kind: TextKind) -> Events:
+        if self._open != kind:
+            yield from self._close("completed")
+            self._open, self._pieces = kind, []
+            yield from self._start(kind, _ITEMS[kind] | {"content": []})
+            yield "content_part.added", self._at(content_index=0, part=_PARTS[kind] | {"text": ""})
+
+    def _close(self, status: str) -> Events:
+        kind, self._open = self._open, None
+        if kind:
+            part = _PARTS[kind] | {"text": "".join(self._pieces)}
+            yield f"{part['type']}.done", self._at(content_index=0, text=part["text"], **_TEXT_FIELDS[kind])
+            yield "content_part.done", self._at(content_index=0, part=part)
+            yield from self._end(status=status, content=[part])
+
+    def _call(self, call: ToolCall) -> Events:
+        alias = self._aliases.get(call.function.name) or Alias(None, call.function.name, False)
+        kind, field = ("custom_tool_call", "input") if alias.is_custom else ("function_call", "arguments")
+        text = custom_input(call.function) if alias.is_custom else call.function.arguments
+        names = {"name": alias.name} | ({"namespace": alias.namespace} if alias.namespace else {})
+        yield from self._start("fc", {"type": kind, "call_id": call.id, field: ""} | names)
+        yield f"{kind}_{field}.delta", self._at(delta=text)
+        yield f"{kind}_{field}.done", self._at(**{field: text}, name=alias.name)
+        yield from self._end(**{field: text}, status="completed")
+
+
+class ResponsesReply:
+    def __init__(self, echo: Json, aliases: Mapping[str, Alias], *, include_turn: bool) -> None:
+        """`echo` holds the request's fields that a response repeats."""
+        self._head = echo | {"object": "response", "created_at": int(time.time())}
+        self._output = _Output("", aliases)
+        self._include_turn = include_turn
+        self._numbers = count()
+
+    def whole(self, turns: Sequence[Turn]) -> bytes:
+        (turn,) = turns
+        self._output.turn_id = turn.id
+        for _ in (*self._output.add(turn.message.reasoning_content, turn.message.content), *self._output.finish(turn)):
+            pass
+        return to_json(self._finished(turn))
+
+    def begin(self, turn_ids: Sequence[str], num_prompt: int) -> bytes:
+        self._output.turn_id = turn_ids[0]
+        return self._write((name, {"response": self._response("in_progress")}) for name in ("created", "in_progress"))
+
+    def delta(self, index: int, delta: TurnDelta) -> bytes:
+        return self._write(self._output.add(delta.reasoning_content, delta.content))
+
+    def end(self, turns: Sequence[Turn]) -> bytes:
+        items = self._write(self._output.finish(turns[0]))
+        response = self._finished(turns[0])
+        return items + self._write([(response["status"], {"response": response})])
+
+    def error(self, error: BridgeError) -> bytes:
+        """OpenAI's SDKs raise on the first event, and Codex reads the second."""
+        body = openai_error(error)
+        first = event(body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}, "error")
+        code = "invalid_prompt" if error.status < 429 else "server_error"
+        cause = body["error"] | {"code": error.code if isinstance(error, ContextLengthExceeded) else code}
+        return first + self._write([("failed", {"response": self._response("failed") | {"error": cause}})])
+
+    def keepalive(self) -> bytes:
+        return KEEPALIVE
+
+    def _write(self, events: Iterable[tuple[str, Json]]) -> bytes:
+        return b"".join(
+            event({"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields, f"response.{name}")
+            for name, fields in events
+        )
+
+    def _response(self, status: str) -> Json:
+        fields = {"id": self._output.turn_id, "status": status, "output": self._output.items}
+        return fields | self._head | {"error": None, "incomplete_details": None, "usage": None}
+
+    def _finished(self, turn: Turn) -> Json:
+        response = self._response("completed") | {"usage": _usage(turn.usage)}
+        response |= {"temperature": turn.sampling.temperature, "top_p": turn.sampling.top_p or 1.0}
+        if turn.finish_reason == "length":
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        return response | {"turn": Raw(turn.to_json())} if self._include_turn else response
+
+
+def _usage(usage: Usage) -> Json:
+    """The details are required. Reasoning is not counted apart from the rest of the reply."""
+    num_cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else 0
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": num_cached, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": usage.total_tokens,
+    }
