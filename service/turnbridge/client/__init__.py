@@ -1,0 +1,28 @@
+"""The Python client. It shares the service's wire types, and imports nothing else of it."""
+
+from turnbridge.client.async_client import AsyncClient, AsyncRollout
+from turnbridge.client.parts import audio_part, image_part, system, tool_result, user, video_part
+from turnbridge.client.samples import Sample, Turn
+from turnbridge.client.sync_client import Client, Rollout
+from turnbridge.client.transport import ConnectionFailed, UnexpectedReply
+from turnbridge.errors import BridgeError
+from turnbridge.wire.tokens import TurnDelta
+
+__all__ = [
+    "AsyncClient",
+    "AsyncRollout",
+    "BridgeError",
+    "Client",
+    "ConnectionFailed",
+    "Rollout",
+    "Sample",
+    "Turn",
+    "TurnDelta",
+    "UnexpectedReply",
+    "audio_part",
+    "image_part",
+    "system",
+    "tool_result",
+    "user",
+    "video_part",
+]

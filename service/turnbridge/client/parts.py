@@ -1,0 +1,112 @@
+"""Messages in OpenAI's chat form, from strings, paths, bytes and PIL images."""
+
+import mimetypes
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pybase64
+from PIL import Image
+
+from turnbridge.client.images import to_png
+from turnbridge.errors import InvalidMedia
+from turnbridge.wire.messages import AssistantMessage, ChatMessage, ToolCall
+
+Json = dict[str, Any]
+File = str | os.PathLike[str] | bytes | bytearray | memoryview
+Content = File | Image.Image | Mapping[str, Any]
+"""In a message, a string is always text, bytes are an image, and a path goes by its suffix."""
+Message = Mapping[str, Any] | ChatMessage | AssistantMessage
+Messages = str | Message | Iterable[Message]
+
+_MEDIA = (os.PathLike, bytes, bytearray, memoryview, Image.Image)
+_LATE_SUFFIXES = {".webp": "image/webp", ".flac": "audio/flac", ".ogg": "audio/ogg"}  # in mimetypes from 3.13 and 3.14
+
+
+def data_url(data: bytes | bytearray | memoryview, mime: str) -> str:
+    return f"data:{mime};base64,{pybase64.b64encode_as_string(data)}"
+
+
+def _mime(path: Path) -> str | None:
+    return _LATE_SUFFIXES.get(path.suffix.lower()) or mimetypes.guess_type(f"file{path.suffix}")[0]
+
+
+def _media_part(modality: str, source: File) -> Json:
+    """The service reads a file's type from its bytes, so the label need not be exact."""
+    if isinstance(source, str) and source.startswith("data:"):
+        url = source
+    else:
+        url = data_url(Path(source).read_bytes() if isinstance(source, str | os.PathLike) else source, f"{modality}/*")
+    return {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
+
+
+def image_part(source: File | Image.Image) -> Json:
+    """From a path, a data URL or a file's bytes, which go unchanged, or from a PIL image, which goes as PNG."""
+    return _media_part("image", data_url(to_png(source), "image/png") if isinstance(source, Image.Image) else source)
+
+
+def audio_part(source: File) -> Json:
+    """From a path, a data URL or a file's bytes."""
+    return _media_part("audio", source)
+
+
+def video_part(source: File) -> Json:
+    """From a path, a data URL or a file's bytes."""
+    return _media_part("video", source)
+
+
+def _part(content: Any) -> Any:
+    if isinstance(content, str):
+        return {"type": "text", "text": content}
+    if isinstance(content, os.PathLike):
+        modality = (_mime(Path(content)) or "").partition("/")[0]
+        if modality not in ("image", "audio", "video"):
+            raise InvalidMedia(f"The suffix of {content} names no media: use image_part, audio_part or video_part.")
+        return _media_part(modality, content)
+    return image_part(content) if isinstance(content, _MEDIA) else content
+
+
+def _content(parts: Iterable[Any]) -> str | list[Any]:
+    match list(parts):
+        case [str(text)]:
+            return text
+        case several:
+            return [_part(part) for part in several]
+
+
+def system(*content: Content) -> Json:
+    return {"role": "system", "content": _content(content)}
+
+
+def user(*content: Content) -> Json:
+    return {"role": "user", "content": _content(content)}
+
+
+def tool_result(call: ToolCall | str, *content: Content) -> Json:
+    """The answer to a call, given as itself or by its id."""
+    return {"role": "tool", "tool_call_id": call if isinstance(call, str) else call.id, "content": _content(content)}
+
+
+def as_list(messages: Messages) -> list[Any]:
+    """A string is one user message."""
+    if isinstance(messages, str):
+        return [user(messages)]
+    return [messages] if isinstance(messages, Mapping | ChatMessage | AssistantMessage) else list(messages)
+
+
+def _raw_content(message: Any) -> list[Any]:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return list(content) if isinstance(content, list | tuple) else [content] if isinstance(content, _MEDIA) else []
+
+
+def needs_encoding(messages: list[Any]) -> bool:
+    return any(isinstance(part, _MEDIA) for message in messages for part in _raw_content(message))
+
+
+def encode(messages: list[Any]) -> list[Any]:
+    """Makes parts of the strings and media that stand bare in a message's `content`."""
+    return [
+        {**message, "content": [_part(part) for part in parts]} if (parts := _raw_content(message)) else message
+        for message in messages
+    ]

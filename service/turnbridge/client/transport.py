@@ -1,0 +1,229 @@
+"""HTTP to the service: connections, retries, and error replies as exceptions."""
+
+import asyncio
+import logging
+import random
+import socket
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from turnbridge import errors
+from turnbridge.errors import BridgeError, EngineError, EngineGlitch, InvalidRequest, RolloutNotFound
+from turnbridge.payload import JsonBody
+from turnbridge.wire.arrays import unpack
+from turnbridge.wire.rollouts import ErrorBody
+
+log = logging.getLogger("turnbridge.client")
+
+T = TypeVar("T")
+
+_FIRST_CONTACT = 3.0  # seconds for a service that has never answered: its URL is likely wrong
+_MAX_GLITCHES = 2  # each may have cost the engine a whole reply
+_MAX_DELAY = 8.0
+_READ_BUFFER = 2**22
+_BY_CODE = {
+    kind.code: kind
+    for kind in vars(errors).values()
+    if isinstance(kind, type) and issubclass(kind, BridgeError) and "code" in vars(kind)
+}
+
+
+class ConnectionFailed(BridgeError):
+    """The service could not be reached, directly or through a proxy, or its reply broke off."""
+
+    code, status, retryable = "connection_failed", 503, True
+
+
+class UnexpectedReply(BridgeError):
+    """The reply is not one of turnbridge's, or not of this version."""
+
+    code, status = "unexpected_reply", 502
+
+
+class Request(msgspec.Struct, frozen=True):
+    method: str
+    path: Sequence[str]
+    body: bytes | None = None
+    query: Sequence[tuple[str, str]] = ()
+    headers: Mapping[str, str] = {}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy and PyTorch, scalars too
+        return value.tolist()
+    if hasattr(value, "model_dump"):  # the SDKs' messages
+        return value.model_dump(exclude_none=True)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} has no JSON form")
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value, enc_hook=_plain)
+    except (TypeError, UnicodeError) as error:
+        raise InvalidRequest(f"The request cannot be sent: {error}") from error
+
+
+def decode(data: bytes, shape: type[T], *, is_msgpack: bool = False) -> T:
+    try:
+        return (msgspec.msgpack if is_msgpack else msgspec.json).decode(data, type=shape, dec_hook=unpack)  # type: ignore[no-any-return]
+    except msgspec.DecodeError as error:
+        raise UnexpectedReply(f"The reply is not a {shape.__name__}: {error}") from error
+
+
+def read_error(status: int, body: bytes, *, should_retry: bool = False) -> BridgeError:
+    try:
+        detail = decode(body, ErrorBody).error
+    except UnexpectedReply:
+        kind = ConnectionFailed if status in (408, 429, 502, 503, 504) else UnexpectedReply
+        return kind(f"The server answered {status}: {body[:200].decode(errors='replace').strip()!r}")
+    if detail.code not in _BY_CODE:
+        return UnexpectedReply(f"{detail.code}: {detail.message}", detail.param)
+    is_glitch = should_retry and detail.code == EngineError.code
+    return (EngineGlitch if is_glitch else _BY_CODE[detail.code])(detail.message, detail.param)
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A reply may take hours, so only TCP's keep-alive can tell that the service's machine is gone."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 6)):
+        if hasattr(socket, name):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return made
+
+
+async def _holding(session: aiohttp.ClientSession) -> AsyncGenerator[None]:
+    """asyncio closes a generator that is dropped or outlives its loop, and so this session."""
+    async with session:
+        yield
+
+
+class _Retries:
+    def __init__(self, seconds: float) -> None:
+        self.count = 0
+        self._seconds = seconds
+        self._deadline = 0.0
+        self._num_glitches = 0
+
+    async def wait_or_raise(self, error: BridgeError) -> None:
+        """The time counts from the first failure, since the attempt before it may have been long."""
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+        self._num_glitches += isinstance(error, EngineGlitch)
+        left = self._deadline - time.monotonic()
+        if not error.retryable or left <= 0 or self._num_glitches > _MAX_GLITCHES:
+            raise error
+        self.count += 1
+        log.log(logging.WARNING if self.count == 5 else logging.DEBUG, "retrying for %.0f s more: %s", left, error)
+        # What the service sheds comes with a Retry-After of 1 s or more. A broken connection may be whole at once.
+        least = 0.05 if isinstance(error, ConnectionFailed | EngineGlitch) else 1.0
+        await asyncio.sleep(min(min(least * 2 ** min(self.count - 1, 8), _MAX_DELAY) * random.uniform(1, 1.5), left))
+
+
+class Transport:
+    """Any event loop may use it: each gets its own connections."""
+
+    def __init__(self, url: str, api_key: str | None, retry_for: float) -> None:
+        self.url = URL(url if "://" in url else f"http://{url}")
+        if self.url.scheme not in ("http", "https") or not self.url.host:
+            raise ValueError(f"{url!r} is not the URL of a service, such as http://127.0.0.1:8400")
+        self._api_key = api_key
+        self._retry_for = retry_for
+        self._has_answered = False
+        self._sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None]]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_sessions": {}}
+
+    async def close(self) -> None:
+        if held := self._sessions.pop(asyncio.get_running_loop(), None):
+            await held[1].aclose()
+
+    async def _session(self) -> aiohttp.ClientSession:
+        loop = asyncio.get_running_loop()
+        if loop not in self._sessions:
+            for ended in filter(lambda other: other.is_closed(), list(self._sessions)):
+                self._sessions.pop(ended, None)
+            key = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+            session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, socket_factory=_probing_socket),
+                headers={"Content-Type": "application/json"} | key,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+                read_bufsize=_READ_BUFFER,
+            )
+            self._sessions[loop] = session, _holding(session)
+            await anext(self._sessions[loop][1])
+        return self._sessions[loop][0]
+
+    @asynccontextmanager
+    async def open(self, request: Request) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One attempt."""
+        if any(step in ("", ".", "..") or "/" in step for step in request.path):
+            raise RolloutNotFound(f"There is no rollout {request.path[1]!r}.")
+        url, session = self.url.joinpath(*request.path).with_query(request.query), await self._session()
+        try:
+            async with session.request(
+                request.method, url, data=request.body and JsonBody(request.body), headers=request.headers
+            ) as response:
+                self._has_answered = True
+                if not response.ok:
+                    should_retry = response.headers.get("x-should-retry") == "true"
+                    raise read_error(response.status, await response.read(), should_retry=should_retry)
+                yield response
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+            raise ConnectionFailed(f"No reply from {self.url.origin()}: {error or type(error).__name__}") from error
+
+    def _retries(self) -> _Retries:
+        return _Retries(self._retry_for if self._has_answered else min(self._retry_for, _FIRST_CONTACT))
+
+    async def fetch(self, request: Request) -> bytes:
+        retries = None
+        while True:
+            try:
+                async with self.open(request) as response:
+                    return await response.read()
+            except BridgeError as error:
+                if retries and request.method == "DELETE" and isinstance(error, RolloutNotFound):
+                    return b""  # an attempt whose reply was lost deleted it
+                retries = retries or self._retries()
+                await retries.wait_or_raise(error)
+
+    async def events(self, request: Request) -> AsyncGenerator[tuple[bytes, bytes]]:
+        """Server-sent events as (name, data). Once one is out there is no retry, which might sample another reply."""
+        retries, has_begun = None, False
+        while True:
+            try:
+                async with self.open(request) as response:
+                    async for name, data in _read_events(response):
+                        if name == b"error":
+                            raise read_error(response.status, data)
+                        has_begun = True
+                        if name == b"turn":
+                            await response.read()  # leaving before the end could mark the turn as undelivered
+                        yield name, data
+                        if name == b"turn":
+                            return
+                    raise ConnectionFailed("The stream ended before its turn.")
+            except BridgeError as error:
+                if has_begun:
+                    raise
+                retries = retries or self._retries()
+                await retries.wait_or_raise(error)
+
+
+async def _read_events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[bytes, bytes]]:
+    name = b""
+    while (line := await response.content.readline(max_line_length=2**40)).endswith(b"\n"):
+        field, _, value = line.partition(b": ")
+        if field == b"event":
+            name = value.strip()
+        elif field == b"data":
+            yield name, value
