@@ -4,7 +4,7 @@ import logging
 
 from aiohttp import web
 
-from turnbridge.api import health, rollouts, samples, turns
+from turnbridge.api import dialects, health, inspector, openapi, rollouts, samples, turns
 from turnbridge.api.admission import ADMISSION, TICKET, Admission
 from turnbridge.api.auth import authorize
 from turnbridge.api.errors import ROUTE, error_response
@@ -14,11 +14,14 @@ from turnbridge.errors import BridgeError, Draining, MethodNotAllowed, RouteNotF
 
 log = logging.getLogger(__name__)
 
-ROUTES = (
+ROUTES: tuple[Route, ...] = (
     *turns.ROUTES,
+    *dialects.ROUTES,
     *rollouts.ROUTES,
     *samples.ROUTES,
     *health.ROUTES,
+    *inspector.ROUTES,
+    openapi.route(lambda: ROUTES),
 )
 
 

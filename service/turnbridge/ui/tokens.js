@@ -1,0 +1,124 @@
+// A turn's tokens. They stand as plain text in blocks, and only blocks near the screen get an element for each token.
+
+import { clip, count, fact, h, visible } from "./dom.js";
+import { figure } from "./media.js";
+
+export const VIEWS = ["mask", "content", "logprob", "weights", "messages"];
+
+const BLOCK_TOKENS = 512; // a block ends at the first line break after this many, or at four times as many
+const HEAT_STEPS = [0.9, 0.5, 0.1, 0.01];
+const NUM_HUES = 6;
+const MOST_RUNS = 3;
+
+const heat = (logprob) => HEAT_STEPS.filter((step) => Math.exp(logprob) < step).length;
+export const hue = (versions, version) => `hue${versions.indexOf(version) % NUM_HUES}`;
+
+export function legend(view, versions) {
+  const entries = {
+    mask: [["sampled.trained", "in the loss"], ["sampled", "sampled, not in the loss"], ["content", "prompt"]],
+    content: [["content", "content"], ["plain", "template"]],
+    logprob: ["p ≥ 0.9", "≥ 0.5", "≥ 0.1", "≥ 0.01", "< 0.01"].map((text, step) => [`sampled.heat${step}`, text]),
+    weights: versions.map((version) => [`sampled.${hue(versions, version)}`, clip(version, 24)]),
+    messages: [],
+  };
+  return h("div.legend", { "data-view": view }, entries[view].map(([classes, text]) => h(`span.t.${classes}`, text)));
+}
+
+export function tokenSheet(view, context) {
+  const { turn, pieces } = view;
+  const sheet = h("div.tokens", { onmouseover: (event) => explain(event.target, view), onmouseleave: hideTip });
+  context.signal.addEventListener("abort", hideTip);
+  let at = 0;
+  const textUntil = (end) => {
+    while (at < end) {
+      const start = at;
+      do at++;
+      while (at < end && at - start < 4 * BLOCK_TOKENS && !(at - start >= BLOCK_TOKENS && pieces[at - 1].endsWith("\n")));
+      sheet.append(block(view, start, at, context));
+    }
+  };
+  for (const item of turn.media) {
+    textUntil(item.offset - turn.start);
+    sheet.append(placedMedia(view, item, context));
+    at = Math.max(at, item.offset - turn.start + item.length);
+  }
+  const replyAt = turn.usage.prompt_tokens - turn.start;
+  textUntil(pieces.findLastIndex((piece, n) => n < replyAt && piece.endsWith("\n")) + 1);
+  sheet.append(h("div.reply"));
+  textUntil(pieces.length);
+  return sheet;
+}
+
+function block(view, start, end, context) {
+  const text = view.pieces.slice(start, end).join("");
+  const element = h("div.block", text);
+  element.style.containIntrinsicHeight = `auto ${Math.ceil(text.length / 130) + text.split("\n").length - 1}lh`;
+  let isColoured = false;
+  return context.near.watch(element, (isNear) => {
+    if (isNear === isColoured) return;
+    isColoured = isNear;
+    if (!isNear) element.textContent = visible(text);
+    else element.replaceChildren(...Array.from({ length: end - start }, (_, n) => token(view, start + n, context)));
+  });
+}
+
+const isSampled = ({ turn }, at) => turn.start + at >= turn.usage.prompt_tokens;
+const versionAt = ({ turn }, at) =>
+  turn.weight_versions.find(({ start, end }) => start <= turn.start + at && turn.start + at < end)?.version;
+
+function token(view, at, { versions }) {
+  const classes = ["span.t", view.is_content[at] ? "content" : "plain"];
+  if (view.mask[at]) classes.push("trained");
+  if (isSampled(view, at)) classes.push("sampled", `heat${heat(view.logprobs[at])}`, hue(versions, versionAt(view, at)));
+  if (/^\n+$/.test(view.pieces[at])) classes.push("break");
+  return h(classes.join("."), { "data-at": at }, view.pieces[at]);
+}
+
+function placedMedia(view, item, context) {
+  const start = item.offset - view.turn.start;
+  const runs = [];
+  for (let at = start; at < start + item.length; at++) {
+    if (at > start && view.token_ids[at] === view.token_ids[at - 1]) runs.at(-1).length++;
+    else runs.push({ at, length: 1 });
+  }
+  const spell = ({ at, length }) => [token(view, at, context), length > 1 && h("span.name", ` ×${count(length)} `)];
+  const embedded = view.mm_token_type_ids.slice(start, start + item.length).filter(Boolean).length;
+  const tokens = h("span.runs", runs.slice(0, MOST_RUNS).map(spell));
+  const spellAll = () => tokens.replaceChildren(h("span", runs.map(spell)));
+  if (runs.length > MOST_RUNS) tokens.append(h("button", { onclick: spellAll }, "Show all"));
+  return figure(
+    item,
+    context,
+    h("span", `${count(item.length, "token")} at ${count(item.offset)}–${count(item.offset + item.length - 1)}`),
+    embedded < item.length && h("span", `${count(embedded)} of them take embeddings`),
+    tokens,
+  );
+}
+
+const hideTip = () => (document.getElementById("tip").hidden = true);
+
+function explain(target, view) {
+  if (!target.dataset.at) return hideTip();
+  const at = Number(target.dataset.at);
+  const [piece, logprob, version] = [view.pieces[at], view.logprobs[at], versionAt(view, at)];
+  const tip = document.getElementById("tip");
+  const facts = h(
+    "div",
+    h("b", piece ? JSON.stringify(piece) : "no text of its own"),
+    fact("id", String(view.token_ids[at])),
+    fact("position", String(view.turn.start + at)),
+    fact("mask", String(view.mask[at])),
+    fact("is_content", String(view.is_content[at])),
+    isSampled(view, at) && [
+      fact("logprob", logprob.toFixed(4)),
+      fact("probability", Math.exp(logprob).toPrecision(3)),
+      version !== undefined && fact("weights", version),
+    ],
+  );
+  tip.replaceChildren(facts);
+  tip.hidden = false;
+  const [box] = target.getClientRects();
+  const fitsBelow = box.bottom + tip.offsetHeight + 12 < innerHeight;
+  tip.style.left = `${Math.max(Math.min(box.left, innerWidth - tip.offsetWidth - 8), 0)}px`;
+  tip.style.top = `${fitsBelow ? box.bottom + 6 : box.top - tip.offsetHeight - 6}px`;
+}
