@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Generic, Protocol, TypeVar
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from turnbridge.chat import Call, Setup
 from turnbridge.rollout.marks import Mark
@@ -33,6 +33,8 @@ class Checkpoint(Struct, frozen=True):
     head: bytes
     """A digest of what the request had outside its history: the tools and a system prompt."""
     position: Position
+    item_tools: dict[str, Raw]
+    """The lists of tools among those items, by origin. Checkpoints share them, and a toolkit's weight covers them."""
 
     @property
     def weight(self) -> int:

@@ -1,7 +1,7 @@
 """Digests of messages that are equal exactly when a resent message counts as the same one."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from blake3 import blake3
@@ -54,14 +54,16 @@ def mark_setup(setup: Setup) -> Mark:
     return Mark("setup", digest(setup.tools), ((digest(setup.template_kwargs), None),))
 
 
-def mark_messages(messages: Iterable[Message], calls: Sequence[Call], split: SplitReasoning) -> list[Mark]:
+def mark_messages(
+    messages: Iterable[Message], calls: Sequence[Call], split: SplitReasoning, tools: Sequence[dict[str, Any]] = ()
+) -> list[Mark]:
     """`calls` are those of the assistant message before `messages`. Ids count only by which call they name."""
     marks = []
     for message in messages:
         media = [attachment.hash for attachment in message.attachments]
         if message.role == "assistant":
             calls = message.calls
-            extra = digest([media, [(call.name, _arguments(call)) for call in calls]])
+            extra = digest([media, [(call.name, _arguments(call, tools)) for call in calls]])
             marks.append(Mark("assistant", extra, _readings(message, split)))
             continue
         answers = next((index for index, call in enumerate(calls) if call.id == message.call_id), None)
@@ -70,11 +72,24 @@ def mark_messages(messages: Iterable[Message], calls: Sequence[Call], split: Spl
     return marks
 
 
-def _arguments(call: Call) -> object:
+def _arguments(call: Call, tools: Sequence[dict[str, Any]]) -> object:
+    """Without those that repeat the tool's own default, which harnesses fill in before they resend a call."""
     try:
-        return _decode_arguments(call.arguments)
+        arguments = _decode_arguments(call.arguments)
     except (ValueError, RecursionError):
         return call.arguments
+    if not isinstance(arguments, dict):
+        return arguments
+    function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == call.name), {})
+    schemas = (function.get("parameters") or {}).get("properties") or {}
+    return {name: value for name, value in arguments.items() if not _is_default(value, schemas.get(name))}
+
+
+def _is_default(value: object, schema: object) -> bool:
+    """Compared as JSON, where `0` is not `false`."""
+    if not isinstance(schema, dict) or "default" not in schema:
+        return False
+    return _encode_sorted(value) == _encode_sorted(_decode_arguments(_encode_sorted(schema["default"])))
 
 
 def _readings(reply: Message, split: SplitReasoning) -> tuple[tuple[bytes, bytes | None], ...]:

@@ -88,8 +88,8 @@ class Chat(Dialect):
             effort=sent.reasoning_effort,
         )
 
-    def tools(self) -> list[Tool]:
-        return [_plain(tool) for tool in decode_json(self.sent.tools, list[Tool], self.settings, "tools")]
+    def tools(self, sent: Raw, origin: str) -> list[Tool]:
+        return [_plain(tool) for tool in decode_json(sent, list[Tool], self.settings, origin)]
 
     def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
         yield intake.message(decode_json(item, ChatMessage, self.settings, origin), origin)

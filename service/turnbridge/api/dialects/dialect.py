@@ -75,6 +75,8 @@ class Dialect(ABC):
     history_field: ClassVar[str]
     splits_replies: ClassVar[bool]
     """Whether assistant items in a row are one reply."""
+    prefills: ClassVar[bool] = False
+    """Whether an assistant message at the end asks for its own continuation."""
     parallel_field: ClassVar[str] = "parallel_tool_calls"
 
     sent: Request
@@ -97,15 +99,16 @@ class Dialect(ABC):
     def read(self, fields: Fields) -> None:
         """Sets `sent` and `wishes`."""
 
+    def tools_in(self, item: Raw, origin: str) -> Raw | None:
+        """The tools that an item of the history adds, as a copy."""
+        return None
+
     @abstractmethod
-    def tools(self) -> list[Tool]: ...
+    def tools(self, sent: Raw, origin: str) -> list[Tool]: ...
 
     @abstractmethod
     def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
         """What one item of the history says. It must depend on nothing else in the request."""
-
-    def check_last(self, message: Message) -> None:  # noqa: B027
-        """Refuses a history that may not end with this message."""
 
     @abstractmethod
     def presenter(self, toolkit: Toolkit) -> Presenter: ...

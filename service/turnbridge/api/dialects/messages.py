@@ -56,6 +56,7 @@ class _Block(Struct, frozen=True):
     id: str | None = None
     name: str | None = None
     input: dict[str, Any] | None = None
+    tool_name: str | None = None
     tool_use_id: str | None = None
     content: "str | list[_Block] | dict[str, Any] | None" = None
     is_error: bool | None = None
@@ -122,6 +123,7 @@ class MessagesRequest(Request, frozen=True, kw_only=True):
 class Messages(Dialect):
     history_field = "messages"
     splits_replies = True
+    prefills = True
     parallel_field = "tool_choice.disable_parallel_tool_use"
     sent: MessagesRequest
 
@@ -143,9 +145,9 @@ class Messages(Dialect):
             effort=sent.output_config.effort,
         )
 
-    def tools(self) -> list[Tool]:
-        tools = decode_json(self.sent.tools, list[_Tool], self.settings, "tools")
-        return [_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
+    def tools(self, sent: Raw, origin: str) -> list[Tool]:
+        tools = decode_json(sent, list[_Tool], self.settings, origin)
+        return [_tool(tool, f"{origin}[{index}]") for index, tool in enumerate(tools)]
 
     def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
         sent = decode_json(item, _Message, self.settings, origin)
@@ -158,10 +160,6 @@ class Messages(Dialect):
             yield _reply(blocks, origin, intake)
         else:
             yield from _with_results(sent.role, blocks, origin, intake)
-
-    def check_last(self, message: Message) -> None:
-        if message.role == "assistant":
-            raise InvalidRequest("Prefilling a reply is not supported: end with a user message.", message.origin)
 
     def presenter(self, toolkit: Toolkit) -> MessagesReply:
         sent = self.sent
@@ -226,8 +224,10 @@ def _content(
 def _parts(block: _Block, origin: str, intake: Intake) -> tuple[str | Attachment, ...]:
     if block.type == "text":
         return (need(block.text, origin, "text"),)
+    if block.type == "tool_reference":  # every tool is in the prompt already, deferred or not
+        return (f"The tool {need(block.tool_name, origin, 'tool_name')} is available.\n",)
     if block.type not in ("image", "document"):
-        raise unusable("block", block.type, origin, "The types here are text, image and document.")
+        raise unusable("block", block.type, origin, "The types here are text, image, document and tool_reference.")
     source = need(block.source if isinstance(block.source, _Source) else None, origin, "source")
     if block.type == "image":
         return (intake.attachment("image", source.data or source.url or "", origin, bare=source.type == "base64"),)

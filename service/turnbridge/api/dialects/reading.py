@@ -1,6 +1,7 @@
 """From a request with its whole history to the turn that it asks for."""
 
 from contextlib import suppress
+from itertools import chain
 
 import msgspec
 from aiohttp import web
@@ -13,7 +14,7 @@ from turnbridge.api.dialects.fields import Fields
 from turnbridge.api.dialects.previous import start_after
 from turnbridge.api.dialects.resent import Body, Hit
 from turnbridge.api.dialects.sampling import for_choice, steer, template_kwargs
-from turnbridge.api.dialects.transcript import Transcript, takes_later_system, without_billing_line
+from turnbridge.api.dialects.transcript import takes_later_system, transcribe, without_billing_line
 from turnbridge.api.routes import BRIDGE
 from turnbridge.bridge.flight import Ask
 from turnbridge.bridge.history import History, root_position
@@ -70,6 +71,9 @@ class _Reader:
         self._hit = hit
         self._num_skipped = hit.checkpoint.num_items if hit else 0
         self._size = len(body.data) - (hit.checkpoint.size if hit else 0)
+        self._item_tools = dict(hit.checkpoint.item_tools) if hit else {}
+        self._num_with_tools = 0
+        """How many items it takes to hold all of `_item_tools`."""
         self._intake = self._bridge.intake()
 
     async def read(self) -> Reading | None:
@@ -78,6 +82,7 @@ class _Reader:
         if parsed is None:
             return None
         dialect, items = parsed
+        await offload(_ITEM_COST * len(items) // 8, self._find_tools, dialect, items)
         toolkit = await self._toolkit(dialect)
         system = dialect.wishes.system and without_billing_line(dialect.wishes.system)
         head, previous = digest([toolkit.mark, system]), dialect.wishes.previous
@@ -115,13 +120,24 @@ class _Reader:
         self._intake.check_count(self._num_skipped + len(items), field)
         return self._kind(fields, self._bridge, self._rollout), items
 
+    def _find_tools(self, dialect: Dialect, items: list[Raw]) -> None:
+        for index, item in enumerate(items):
+            if tools := dialect.tools_in(item, self._origin(index)):
+                self._item_tools[f"{self._origin(index)}.tools"] = tools
+                self._num_with_tools = index + 1
+
+    def _origin(self, index: int) -> str:
+        return f"{self._kind.history_field}[{self._num_skipped + index}]"
+
     async def _toolkit(self, dialect: Dialect) -> Toolkit:
         kwargs, recent = template_kwargs(dialect), self._rollout.shortcuts.toolkits
-        key = digest([self._kind.__name__, dialect.sent.tools, kwargs])
-        size = len(dialect.sent.tools) + self._rollout.row.options_size + len(msgspec.json.encode(kwargs))
+        lists = {"tools": dialect.sent.tools} | self._item_tools
+        key = digest([self._kind.__name__, list(lists.values()), kwargs])
+        size = sum(map(len, lists.values())) + self._rollout.row.options_size + len(msgspec.json.encode(kwargs))
 
         def make() -> Toolkit:
-            setup = Setup(dialect.tools() or self._rollout.setup.tools, kwargs)
+            tools = [tool for origin, sent in lists.items() for tool in dialect.tools(sent, origin)]
+            setup = Setup(tools or self._rollout.setup.tools, kwargs)
             self._bridge.renderer.check_setup(setup)
             return Toolkit(setup, mark_setup(setup), dialect.aliases, 8 * size)
 
@@ -132,20 +148,25 @@ class _Reader:
     def _translate(
         self, dialect: Dialect, start: Position, before: list[Message], items: list[Raw]
     ) -> tuple[History, list[int]]:
-        field = dialect.history_field
-        transcript = Transcript(
-            at_root=start.turn is None and self._hit is None,
-            joins_replies=dialect.splits_replies,
-            takes_later_system=takes_later_system(self._bridge.renderer),
+        field, renderer = dialect.history_field, self._bridge.renderer
+        sent = (
+            (message, index + 1)
+            for index, item in enumerate(items)
+            for message in dialect.messages(item, self._origin(index), self._intake)
         )
-        transcript.extend(before)
-        for index, item in enumerate(items):
-            transcript.extend(dialect.messages(item, f"{field}[{self._num_skipped + index}]", self._intake), index + 1)
-        if not transcript.messages:
+        lines = list(
+            transcribe(
+                chain(((message, 0) for message in before), sent),
+                at_root=start.turn is None and self._hit is None,
+                joins_replies=dialect.splits_replies,
+                later_system=takes_later_system(renderer),
+            )
+        )
+        if not lines:
             raise InvalidRequest(f"{field} must hold at least one message.", field)
-        self._intake.check_count(len(transcript.messages), field)
-        dialect.check_last(transcript.messages[-1])
-        return History.read(start, transcript.messages, self._bridge.renderer.split_reasoning), transcript.num_items
+        self._intake.check_count(len(lines), field)
+        messages = [message for message, _ in lines]
+        return History.read(start, messages, renderer.split_reasoning), [end for _, end in lines]
 
     def _asks(self, dialect: Dialect, toolkit: Toolkit, history: History, match: Match) -> list[Ask]:
         sampling, forced_call = steer(dialect, toolkit)
@@ -176,10 +197,11 @@ class _Reader:
 
     async def _remember(self, head: bytes, history: History, match: Match, items: list[Raw], ends: list[int]) -> None:
         replies = [at for at, message in enumerate(history.messages, start=1) if message.role == "assistant"]
-        stops = {ends[at - 1]: at for at in replies[-_LAST_REPLIES:]} | {len(items): len(history.messages)}
+        stops = {ends[at - 1]: at for at in replies[-_LAST_REPLIES:] if ends[at - 1] >= self._num_with_tools}
+        stops[len(items)] = len(history.messages)
         keys = await offload(self._size // _HASH_SPEEDUP, list, self._body.keys(self._hit, items, list(stops)))
         for (num_items, num_messages), (size, key) in zip(stops.items(), keys, strict=False):
             position = history.position_after(num_messages, match, self._rollout.tree)
             self._rollout.shortcuts.checkpoints.put(
-                key, Checkpoint(size, self._num_skipped + num_items, head, position)
+                key, Checkpoint(size, self._num_skipped + num_items, head, position, self._item_tools)
             )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 
 from turnbridge.api.dialects import openai
-from turnbridge.api.dialects.dialect import Dialect, Request, Tool, ToolChoice, Wishes, function_tool
+from turnbridge.api.dialects.dialect import NO_TOOLS, Dialect, Request, Tool, ToolChoice, Wishes, function_tool
 from turnbridge.api.dialects.fields import Fields, Unsupported, need, read_fields, unsupported, unusable
 from turnbridge.api.dialects.previous import INSTRUCTIONS
 from turnbridge.api.dialects.responses_items import CUSTOM_INPUT, Item, flat_name, read_item, referred_to, split_item_id
@@ -31,6 +31,7 @@ _REFUSED = openai.REFUSED | {
     "prompt": Unsupported("there are no stored prompts"),
     "context_management": Unsupported("the service never edits a history"),
 }
+_ADDITIONAL_TOOLS = "additional_tools"
 _CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
 
 
@@ -46,6 +47,11 @@ class _Tool(Struct, frozen=True):
     parameters: dict[str, Any] | None = None
     format: _Grammar | None = None
     tools: "list[_Tool] | None" = None
+
+
+class _AdditionalTools(Struct, frozen=True):
+    type: str | None = None
+    tools: Raw = NO_TOOLS
 
 
 class _Choice(Struct, frozen=True, omit_defaults=True):
@@ -96,8 +102,12 @@ class Responses(Dialect):
             effort=sent.reasoning.effort,
         )
 
-    def tools(self) -> list[Tool]:
-        return list(self._functions(decode_json(self.sent.tools, list[_Tool], self.settings, "tools"), "tools", None))
+    def tools_in(self, item: Raw, origin: str) -> Raw | None:
+        sent = decode_json(item, _AdditionalTools, self.settings, origin)
+        return sent.tools.copy() if sent.type == _ADDITIONAL_TOOLS else None
+
+    def tools(self, sent: Raw, origin: str) -> list[Tool]:
+        return list(self._functions(decode_json(sent, list[_Tool], self.settings, origin), origin, None))
 
     def _functions(self, tools: list[_Tool], origin: str, namespace: _Tool | None) -> Iterator[Tool]:
         for index, tool in enumerate(tools):
@@ -105,7 +115,8 @@ class Responses(Dialect):
                 yield from self._functions(tool.tools or [], f"{origin}[{index}].tools", tool)
                 continue
             if tool.type not in ("function", "custom"):
-                raise unusable("tool", tool.type, f"{origin}[{index}]", "The types are function, custom and namespace.")
+                advice = "The types are function, custom and namespace: turn the harness's hosted tools off."
+                raise unusable("tool", tool.type, f"{origin}[{index}]", advice)
             alias = Alias(namespace.name if namespace else None, tool.name, tool.type == "custom")
             name = flat_name(alias.namespace, tool.name)
             self.aliases[name] = alias
@@ -114,12 +125,12 @@ class Responses(Dialect):
 
     def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
         sent = decode_json(item, Item, self.settings, origin)
-        if not sent.is_reference:
+        if sent.is_reference:
+            kind, turn_id, number = split_item_id(need(sent.id, origin, "id"))
+            (record,) = self.bridge.store.records(self.rollout.row, [self.rollout.tree.get(turn_id, origin)])
+            yield referred_to(record.reply, kind, number, origin)
+        elif sent.type != _ADDITIONAL_TOOLS:
             yield read_item(sent, origin, intake)
-            return
-        kind, turn_id, number = split_item_id(need(sent.id, origin, "id"))
-        (record,) = self.bridge.store.records(self.rollout.row, [self.rollout.tree.get(turn_id, origin)])
-        yield referred_to(record.reply, kind, number, origin)
 
     def presenter(self, toolkit: Toolkit) -> ResponsesReply:
         sent = self.sent

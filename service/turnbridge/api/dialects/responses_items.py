@@ -59,7 +59,8 @@ class Item(Struct, frozen=True):
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
+    """`functions` is the namespace of tools that have none."""
+    return f"{namespace}__{name}" if namespace and namespace != "functions" else name
 
 
 def item_id(kind: ItemKind, turn_id: str, number: int) -> str:
@@ -102,7 +103,7 @@ def read_item(item: Item, origin: str, intake: Intake) -> Message:
         case "function_call_output" | "custom_tool_call_output":
             parts = _parts(item.output, f"{origin}.output", intake)
             return Message("tool", parts, call_id=item.call_id or None, origin=origin)
-    advice = "The types are message, reasoning, item_reference, and function and custom calls and their outputs."
+    advice = "The types are message, reasoning, item_reference, additional_tools, and tool calls and their outputs."
     raise unusable("item", item.type, origin, advice)
 
 

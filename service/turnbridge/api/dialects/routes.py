@@ -15,7 +15,7 @@ from turnbridge.api.dialects.reading import read_request
 from turnbridge.api.dialects.responses import Responses
 from turnbridge.api.routes import BRIDGE, Doc, ErrorForm, Route, json_response
 from turnbridge.bridge.patience import Patience
-from turnbridge.errors import ContextLengthExceeded, EngineUnavailable, InvalidMedia, UnsupportedContent
+from turnbridge.errors import ContextLengthExceeded, EngineUnavailable, InvalidMedia, InvalidRequest, UnsupportedContent
 from turnbridge.wire.arrays import to_json
 
 Json = dict[str, Any]
@@ -28,6 +28,8 @@ _ANTHROPIC = "https://docs.anthropic.com/en/api"
 async def take_turn(kind: type[Dialect], request: web.Request) -> web.StreamResponse:
     with request.app[BRIDGE].rollouts.use(request.match_info["id"]) as rollout:
         reading = await read_request(request, rollout, kind)
+        if kind.prefills and (last := reading.asks[0].messages[-1]).role == "assistant":
+            raise InvalidRequest("Prefilling a reply is not supported: end with a user message.", last.origin)
         return await answer(request, rollout, reading.asks, reading.presenter)
 
 

@@ -1,8 +1,9 @@
 """A history's items as the messages that a chat template takes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import groupby
 
 from msgspec import structs
 
@@ -13,44 +14,33 @@ from turnbridge.render import Renderer
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
 
 
-class Transcript:
-    def __init__(self, *, at_root: bool, joins_replies: bool, takes_later_system: bool) -> None:
-        self.messages: list[Message] = []
-        self.num_items: list[int] = []
-        """For each message, how many items had been read when it was whole."""
-        self._at_root = at_root
-        self._joins_replies = joins_replies
-        self._takes_later_system = takes_later_system
-
-    def extend(self, messages: Iterable[Message], num_items: int = 0) -> None:
-        for message in messages:
-            if (settled := self._settle(message)) is not None:
-                self.messages.append(settled)
-                self.num_items.append(num_items)
-
-    def _settle(self, message: Message) -> Message | None:
-        """May take back the last message, to return it joined with this one."""
-        follows_its_like = bool(self.messages) and self.messages[-1].role == message.role
-        if message.role == "assistant" and self._joins_replies and follows_its_like:
-            return _joined(self._pop(), message)
-        if message.role != "system":
-            return message
-        if (system := without_billing_line(message)) is None:
-            return None
-        if self._takes_later_system or (self._at_root and not self.messages):
-            return system
-        return _joined(_spaced(self._pop()), system) if follows_its_like else structs.replace(system, role="user")
-
-    def _pop(self) -> Message:
-        self.num_items.pop()
-        return self.messages.pop()
+Line = tuple[Message, int]
+"""A message, and how many items had been read when it was whole."""
 
 
-def _joined(first: Message, second: Message) -> Message:
-    reasoning = (first.reasoning or "") + (second.reasoning or "") or None
-    return structs.replace(
-        first, parts=first.parts + second.parts, reasoning=reasoning, calls=first.calls + second.calls
+def transcribe(lines: Iterable[Line], *, at_root: bool, joins_replies: bool, later_system: bool) -> Iterator[Line]:
+    """Without `later_system`, leading system messages become one, and any other becomes a user message."""
+    kept = ((message, end) for sent, end in lines if (message := without_billing_line(sent)))
+    for number, (role, run) in enumerate(groupby(kept, lambda line: line[0].role)):
+        if role == "assistant" and joins_replies:
+            yield _joined(list(run))
+        elif role != "system" or later_system:
+            yield from run
+        elif at_root and number == 0:
+            *earlier, last = run
+            yield _joined([*((_spaced(message), end) for message, end in earlier), last])
+        else:
+            yield from ((structs.replace(message, role="user"), end) for message, end in run)
+
+
+def _joined(run: list[Line]) -> Line:
+    whole = structs.replace(
+        run[0][0],
+        parts=tuple(part for message, _ in run for part in message.parts),
+        reasoning="".join(message.reasoning or "" for message, _ in run) or None,
+        calls=tuple(call for message, _ in run for call in message.calls),
     )
+    return whole, run[-1][1]
 
 
 def _spaced(system: Message) -> Message:
@@ -61,13 +51,13 @@ def _spaced(system: Message) -> Message:
     return system
 
 
-def without_billing_line(system: Message) -> Message | None:
+def without_billing_line(message: Message) -> Message | None:
     """Claude Code opens its system prompt with a line that changes on each request. None if that was all."""
-    match system.parts:
-        case (str(first), *rest) if line := _BILLING_LINE.match(first):
+    match message.role, message.parts:
+        case "system", (str(first), *rest) if line := _BILLING_LINE.match(first):
             parts = (first[line.end() :], *rest) if line.end() < len(first) else tuple(rest)
-            return structs.replace(system, parts=parts) if parts else None
-    return system
+            return structs.replace(message, parts=parts) if parts else None
+    return message
 
 
 @lru_cache(maxsize=8)
