@@ -1,28 +1,122 @@
+"""Runs the benchmarks and prints their tables. docs/performance.md gives the method."""
+
 import argparse
+import os
+import platform
+import re
+import shutil
+import sys
+import time
 from pathlib import Path
 
+import psutil
 import uvloop
 
 from benchmarks import compare, profiles
+from benchmarks.flat import flat
+from benchmarks.paths import paths, store
+from benchmarks.plot import plot
+from benchmarks.processes import Invalid, raise_file_limit
+from benchmarks.report import fill
+from benchmarks.serving import serving
+from benchmarks.waiting import waiting
 from benchmarks.workloads import WORKLOADS
+from tests.support import real_engine
+from tests.support.paths import ROOT
 
-parser = argparse.ArgumentParser(prog="scripts/bench")
-parser.add_argument("parts", nargs="*")
-parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-parser.add_argument("--side", nargs="+", choices=compare.SIDES, default=compare.SIDES)
-parser.add_argument("--rollouts", type=int)
-parser.add_argument("--profile", type=Path)
-args = parser.parse_args()
-chosen = {
-    name: WORKLOADS[name].but(num_rollouts=args.rollouts or WORKLOADS[name].num_rollouts) for name in args.workload
+PAGE = ROOT / "docs/performance.md"
+PLOT = "performance.png"
+
+
+def _compare(args):
+    workloads = {name: WORKLOADS[name] for name in args.workload}
+    if args.rollouts:
+        workloads = {name: workload.but(num_rollouts=args.rollouts) for name, workload in workloads.items()}
+    if args.profile:
+        args.profile.mkdir(parents=True, exist_ok=True)
+    runs = uvloop.run(compare.compare(workloads, args.side, profile_folder=args.profile, say=_say))
+    plot(runs, args.output / PLOT)
+    _say(f"the plot is {args.output / PLOT}")
+    if args.write_docs:
+        shutil.copy(args.output / PLOT, PAGE.with_name(PLOT))
+    yield from compare.tables(runs)
+    for name, by_side in runs.items() if args.profile else ():
+        for side in by_side:
+            yield from profiles.summarise(args.profile / f"{name}-{side}.folded")
+
+
+def _serving(args):
+    with real_engine.running("omni_engine") as engine:
+        return uvloop.run(serving(engine))
+
+
+PARTS = {
+    "compare": _compare,
+    "flat": lambda _: uvloop.run(flat()),
+    "waiting": lambda _: uvloop.run(waiting()),
+    "paths": lambda _: uvloop.run(paths()),
+    "store": lambda _: uvloop.run(store()),
+    "serving": _serving,
 }
-if args.profile:
-    args.profile.mkdir(parents=True, exist_ok=True)
-runs = uvloop.run(compare.compare(chosen, args.side, profile_folder=args.profile))
-tables = [*compare.tables(runs)]
-if args.profile:
-    tables += [
-        t for name in runs for side in runs[name] for t in profiles.summarise(args.profile / f"{name}-{side}.folded")
-    ]
-for table in tables:
-    print(f"\n{table.title}\n\n{table.markdown()}")
+
+
+def _say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+def _hardware():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    name = model[1] if model else platform.machine()
+    return (
+        f"Measured on {cores} cores of an {name} with {memory:.0f} GiB, Linux and Python {platform.python_version()}."
+    )
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")
+    parser.add_argument("--output", type=Path, default=ROOT / "build/benchmarks", help="the folder for the results")
+    parser.add_argument("--write-docs", action="store_true", help="rewrite the figures in docs/performance.md")
+    group = parser.add_argument_group("for compare")
+    group.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    group.add_argument("--side", nargs="+", choices=compare.SIDES, default=list(compare.SIDES))
+    group.add_argument("--rollouts", type=int, help="play this many rollouts of each workload")
+    group.add_argument("--profile", type=Path, metavar="FOLDER", help="attach py-spy, and put its stacks here")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if args.write_docs and any(getattr(args, one.dest) != one.default for one in group._group_actions):
+        parser.error("--write-docs takes the whole comparison, without a profiler")
+    return args
+
+
+def main():
+    args, failures = _arguments(), []
+    args.output.mkdir(parents=True, exist_ok=True)
+    raise_file_limit()
+    print(_hardware())
+    if (busy := psutil.cpu_percent(1)) > 20:
+        _say(f"warning: the machine is already {busy:.0f}% busy, which inflates every figure")
+    for part in args.parts or PARTS:
+        started = time.monotonic()
+        try:
+            tables = list(PARTS[part](args))
+        except Invalid as error:
+            failures.append(f"{part} is invalid: {error}")
+            _say(failures[-1])
+            continue
+        text = "".join(f"\n## {part}: {table.title}\n\n{table.markdown()}\n" for table in tables)
+        print(text, flush=True)
+        (args.output / f"{part}.md").write_text(text)
+        if args.write_docs:
+            page = fill(PAGE.read_text(), "hardware", _hardware())
+            for table in tables:
+                page = fill(page, table.name, table.markdown())
+            PAGE.write_text(page)
+        _say(f"{part} took {time.monotonic() - started:.0f} s")
+    sys.exit("\n".join(failures) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -15,10 +15,13 @@ class Harness:
         self.call_id = None
         self.num_prompt_tokens = self.num_sampled = 0
         self.history = []
+        self.options = {}  # more keys for each request
 
     async def turn(self, tail):
         url, body = self._request(tail)
-        data = msgspec.json.encode({key: value for key, value in body.items() if value or key == "parent"})
+        data = msgspec.json.encode(
+            {key: value for key, value in (body | self.options).items() if value or key == "parent"}
+        )
         started = time.perf_counter()
         received = await self.server.send("POST", url, data, {"Authorization": f"Bearer {self.rollout.api_key}"})
         seconds = time.perf_counter() - started

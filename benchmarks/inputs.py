@@ -58,20 +58,31 @@ def code(step, num_chars):
     return source[start : start + num_chars - len(ending)] + ending
 
 
+def _png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "png")
+    return file.getvalue()
+
+
 @functools.cache
 def _noisy_png(num_bytes):
     width, height = SCREEN if num_bytes < 2_000_000 else (2560, 1440)
     pixels = np.full(height * width * 3, 240, np.uint8)
     pixels[:num_bytes] = np.random.default_rng(0).integers(256, size=num_bytes)
-    file = io.BytesIO()
-    Image.fromarray(pixels.reshape(height, width, 3)).save(file, "png")
-    return file.getvalue()
+    return _png(pixels.reshape(height, width, 3))
 
 
 def screenshot(step, num_bytes):
     """A PNG of about `num_bytes`. A comment after the header makes it a new file, as no bridge decodes the pixels."""
     png, chunk = _noisy_png(num_bytes), b"tEXtComment\0%12d" % step
     return png[:33] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[33:]
+
+
+def picture(step):
+    """A 640x360 PNG of about 100 kB with pixels of its own, for an engine that looks at them."""
+    pixels = np.full((360, 640, 3), 240, np.uint8)
+    pixels[:52] = np.random.default_rng(step).integers(256, size=(52, 640, 3))
+    return _png(pixels)
 
 
 def recording(step, num_bytes):

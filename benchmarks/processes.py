@@ -1,10 +1,13 @@
 """Starting the servers, and reading their CPU time and memory from outside. Linux only."""
 
 import ctypes
+import os
+import re
 import resource
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -33,7 +36,8 @@ def new_session():
 @contextmanager
 def child(command):
     """Runs a server that prints its URL once it listens. Yields the URL and the process id."""
-    with subprocess.Popen([*map(str, command)], cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    env = os.environ | {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    with subprocess.Popen([*map(str, command)], cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             if not (url := process.stdout.readline().strip()):
                 raise Invalid(f"{command} did not start")
@@ -60,6 +64,19 @@ class Meter:
         times = self._process.cpu_times()
         living = sum(sum(process.cpu_times()[:4]) for process in self._process.children(recursive=True))
         return self.own_cpu() + times.children_user + times.children_system + living
+
+    async def cpu_of(self, work):
+        """The seconds of CPU spent while `work` is awaited, in the process itself."""
+        before = self.own_cpu()
+        await work
+        return self.own_cpu() - before
+
+    def take_peak_resident(self):
+        """The most resident bytes since the last call."""
+        folder = Path(f"/proc/{self.pid}")
+        peak = int(re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())[1]) * 1024
+        (folder / "clear_refs").write_text("5")
+        return peak
 
     def resident(self):
         return sum(process.memory_info().rss for process in [self._process, *self._process.children(recursive=True)])

@@ -116,17 +116,17 @@ def data_folder():
 
 
 @asynccontextmanager
-async def turnbridge_in(folder, engine):
+async def turnbridge_in(folder, engine, *flags):
     started = time.perf_counter()
-    with service_process(folder, engine.model, "--engine-url", engine.url) as process:
+    with service_process(folder, engine.model, "--engine-url", engine.url, *flags) as process:
         async with new_session() as http:
             yield Turnbridge(process.url, process.popen.pid, http, folder, time.perf_counter() - started)
 
 
 @asynccontextmanager
-async def turnbridge(engine):
+async def turnbridge(engine, *flags):
     with data_folder() as folder:
-        async with turnbridge_in(folder, engine) as server:
+        async with turnbridge_in(folder, engine, *flags) as server:
             yield server
 
 

@@ -24,10 +24,12 @@ class Workload(msgspec.Struct, frozen=True):
     def but(self, **changes):
         return msgspec.structs.replace(self, **changes)
 
-    def tail(self, step, call_id):
-        content = self._content(step)
-        if call_id is None:
+    def tail(self, step, harness):
+        content, call_id = self._content(step), harness.call_id
+        if not harness.num_sampled:
             return [{"role": "system", "content": inputs.SYSTEM}, {"role": "user", "content": content}]
+        if not self.has_tools:
+            return [{"role": "user", "content": content}]
         if self.modality is None:
             return [{"role": "tool", "tool_call_id": call_id, "content": content}]
         return [{"role": "tool", "tool_call_id": call_id, "content": "Done."}, {"role": "user", "content": content}]
@@ -80,13 +82,17 @@ class Player:
                 for step in range(start, start + workload.num_turns):
                     if workload.keep_images:
                         harness.drop_images(workload.keep_images - 1)
-                    seconds = await harness.turn(workload.tail(step, harness.call_id))
+                    seconds = await harness.turn(workload.tail(step, harness))
                     if on_turn:
                         on_turn(seconds)
                 require("sampled tokens", harness.num_sampled, num_sampled)
 
         await asyncio.gather(*(work() for _ in range(concurrency)))
         return harnesses
+
+    async def cpu_per_turn(self, workload, harnesses=None):
+        harnesses = harnesses or await self.open(workload)
+        return await self.server.meter.cpu_of(self.play(workload, harnesses)) / len(harnesses) / workload.num_turns
 
     async def warm_up(self, workload):
         num_turns = min(workload.num_turns, 4)
