@@ -44,7 +44,6 @@ class Settings(BaseSettings):
 
     engine_url: str | None = Field(
         None,
-        pattern=r"^(https?://|unix:)\S+$",
         description="A running vLLM, as http://HOST:PORT or unix:PATH. Without it, vLLM is started as a child.",
     )
     engine_api_key: str | None = Field(None, min_length=1, repr=False, description="The engine's own key.")
@@ -93,6 +92,8 @@ class Settings(BaseSettings):
     def _check_together(self) -> Self:
         if not (self.api_key or self.allow_no_api_key or is_loopback(self.host)):
             raise ValueError(f"listening on {self.host} needs --api-key, or --allow-no-api-key to go without")
+        if self.engine_url and not self.engine_url.startswith(("http://", "https://", "unix:")):
+            raise ValueError("engine_url must start with http://, https:// or unix:")
         if self.engine_url and (self.engine_args or self.engine_port):
             raise ValueError("vLLM flags and --engine-port are for a child engine, so they cannot go with --engine-url")
         return self

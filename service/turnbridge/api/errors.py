@@ -34,6 +34,8 @@ def report(request: web.Request, error: BridgeError) -> None:
 def error_response(request: web.Request, error: BridgeError, form: ErrorForm) -> web.Response:
     report(request, error)
     response = json_response(to_json(form(error)), error.status)
+    # Lets a proxy tell a real 404 from that of a replica which has been given a dead one's address.
+    response.headers["X-Turnbridge-Replica"] = request.app[BRIDGE].settings.replica
     response.headers["x-should-retry"] = "true" if error.retryable else "false"
     if error.status in (429, 503, 507):
         response.headers["Retry-After"] = "5" if error.status == 507 else "1"

@@ -1,6 +1,6 @@
 """Query strings, held to the same standard as bodies: an unknown or bad value is named."""
 
-from typing import TypeVar, get_origin
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -13,7 +13,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 def read_query(request: web.Request, shape: type[T]) -> T:
     """A list field takes a repeated key, and a dict field takes keys of the form `FIELD.KEY`."""
-    kinds = {field.encode_name: get_origin(field.type) for field in msgspec.structs.fields(shape)}
+    kinds = {field.encode_name: field.default_factory for field in msgspec.structs.fields(shape)}
     values: dict[str, object] = {}
     nested: dict[str, dict[str, str]] = {}
     for key in request.query:

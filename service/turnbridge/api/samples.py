@@ -35,7 +35,7 @@ def _as_msgpack(exporter: Exporter, *, table: bool) -> Iterator[tuple[bytes, ...
     # The headers of MessagePack's fixmap, array 32 and map 32, whose items follow one by one.
     lead = bytes([0x81 + table]) + to_msgpack("samples") + b"\xdd" + exporter.num_samples.to_bytes(4)
     for sample in exporter.samples():
-        yield lead, to_msgpack(sample)
+        yield lead, sample.to_msgpack()
         lead = b""
     yield (lead,)
     if table:

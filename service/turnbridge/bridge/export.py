@@ -55,6 +55,7 @@ class Exporter:
             **flatten(turns, self._trains, (lambda _: None) if by_hash else url),
             rollout=rollout.id,
             turns=[node.id for node in path],
+            finish_reason=records[-1].finish_reason,
             logprobs_mode="raw_logprobs" if is_raw else "processed_logprobs",
             mm_token_type_id_map=self._type_ids,
             adapter=rollout.options.adapter,

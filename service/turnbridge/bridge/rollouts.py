@@ -25,6 +25,9 @@ from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSumma
 
 log = logging.getLogger(__name__)
 
+_REST_SECONDS = 60
+"""After this long unused, a rollout has probably ended, and reading it again costs little beside the wait."""
+
 
 class Rollouts:
     def __init__(self, store: Store, renderer: Renderer, settings: Settings, metrics: Metrics) -> None:
@@ -75,7 +78,11 @@ class Rollouts:
             del self._in_use[rollout.id]
             if keep:
                 self._resting[rollout.id] = rollout
-        while self.cached_bytes > self._settings.cache_bytes and self._resting:
+        now = rollout.last_used = time.monotonic()
+        while self._resting and (
+            self.cached_bytes > self._settings.cache_bytes
+            or next(iter(self._resting.values())).last_used < now - _REST_SECONDS
+        ):
             self.cached_bytes -= self._resting.popitem(last=False)[1].counted_weight
 
     def _load(self, rollout_id: str) -> LiveRollout:

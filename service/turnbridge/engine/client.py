@@ -31,13 +31,13 @@ class Caller(Struct, frozen=True):
 class Engine:
     def __init__(self, url: str, renderer: Renderer, settings: Settings, metrics: Metrics) -> None:
         self.health = EngineHealth(url, renderer, settings)
-        self._http = EngineHttp(url, settings.engine_api_key)
+        self.http = EngineHttp(url, settings.engine_api_key)
         self._metrics = metrics
         self._sent = SentMedia(0)
 
     async def close(self) -> None:
         await self.health.close()
-        await self._http.close()
+        await self.http.close()
 
     async def generate(
         self, query: Query, facts: EngineFacts, caller: Caller, receive: Callable[[Chunk], None], *, with_data: bool
@@ -81,7 +81,7 @@ class Engine:
     ) -> None:
         body = request_body(query, parts, _request_fields(facts, caller))
         parts.clear()
-        async with self._http.open(GENERATE, body, _headers(facts, caller)) as response:
+        async with self.http.open(GENERATE, body, _headers(facts, caller)) as response:
             if not caller.stream:
                 receive(read_chunk(await response.read(), query.expected))
                 return

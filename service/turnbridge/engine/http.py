@@ -9,6 +9,7 @@ import aiohttp
 from aiohttp.connector import Connection
 
 from turnbridge.engine.wire import refusal
+from turnbridge.payload import JsonBody
 
 GENERATE = "/inference/v1/generate"
 _KEEPALIVE = 3  # seconds; vLLM closes idle connections after 5
@@ -68,8 +69,7 @@ class EngineHttp:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A 200 response. Leaving before its end closes the connection, which stops the engine's work."""
         method = "GET" if body is None else "POST"
-        # aiohttp warns about a large `bytes` body, and the alternatives that it offers go through a thread.
-        data = None if body is None else _Body(body)
+        data = None if body is None else JsonBody(body)
         try:
             async with self._session.request(
                 method, self._base + path, data=data, headers=headers, allow_redirects=False
@@ -83,12 +83,6 @@ class EngineHttp:
     async def fetch(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
         async with self.open(path, body, headers) as response:
             return await response.read()
-
-
-class _Body(aiohttp.BytesPayload):
-    def __init__(self, body: bytes) -> None:
-        super().__init__(b"", content_type="application/json")
-        self._value, self._size = body, len(body)
 
 
 async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -115,12 +115,18 @@ def settle_sampling(sampling: Sampling, engine: EngineFacts, *, accept_raw: bool
             "The engine runs with --return-sampling-mask, which needs top_k above 0 and temperature above 0.",
             "sampling.top_k" if temperature else "sampling.temperature",
         )
-    if engine.logprobs_mode == "raw_logprobs" and not accept_raw:
-        for key, value in sampling.given.items():
-            if key in _NEUTRAL and value not in _NEUTRAL[key] and (temperature or key not in _TRUNCATING):
-                raise InvalidRequest(
-                    f"The engine returns raw logprobs, which ignore {key}. Start vLLM with --logprobs-mode "
-                    "processed_logprobs, or turnbridge with --logprobs-mode raw_logprobs to accept them.",
-                    f"sampling.{key}",
-                )
+    if engine.logprobs_mode == "raw_logprobs" and not accept_raw and (keys := shaping_keys(sampling)):
+        raise InvalidRequest(
+            f"The engine returns raw logprobs, which ignore {keys[0]}. Start vLLM with --logprobs-mode "
+            "processed_logprobs, or turnbridge with --logprobs-mode raw_logprobs to accept them.",
+            f"sampling.{keys[0]}",
+        )
     return sampling
+
+
+def shaping_keys(sampling: Sampling) -> list[str]:
+    """The options that make processed logprobs differ from raw ones. Greedy sampling truncates nothing."""
+    ignored = _TRUNCATING if sampling.temperature == 0 else ()
+    return [
+        key for key, value in sampling.given.items() if value not in _NEUTRAL.get(key, [value]) and key not in ignored
+    ]

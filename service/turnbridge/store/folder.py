@@ -3,6 +3,7 @@
 import fcntl
 import secrets
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -10,6 +11,7 @@ from turnbridge.errors import StartupError
 
 FORMAT_VERSION = 1
 DATABASE = "index.sqlite3"
+_RESERVE_BYTES = 2**21
 
 _SCHEMA = """
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
@@ -32,13 +34,29 @@ CREATE INDEX media_refs_by_hash ON media_refs (hash);
 def lock_folder(folder: Path) -> IO[bytes]:
     """The lock lasts until the file is closed or the process ends, however it ends."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    lock = (folder / "lock").open("ab")
+    lock = (folder / "lock").open("ab", buffering=0)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         lock.close()
         raise StartupError(f"{folder} is in use by another turnbridge. Give each its own --data-dir.") from None
     return lock
+
+
+class Reserve:
+    """Disk space kept in the lock file. Deleting is how a full disk is mended, and it has to write to the index."""
+
+    def __init__(self, lock: IO[bytes]) -> None:
+        self._lock = lock
+        self._size = lock.tell()
+
+    def restore(self) -> None:
+        if self._size < _RESERVE_BYTES:
+            with suppress(OSError):
+                self._size += self._lock.write(secrets.token_bytes(_RESERVE_BYTES - self._size))  # zeros compress
+
+    def release(self) -> None:
+        self._size = self._lock.truncate(0)
 
 
 def prepare_database(db: sqlite3.Connection, folder: Path, fingerprint: dict[str, str]) -> str:

@@ -119,6 +119,10 @@ class Index:
             db.executemany("DELETE FROM media WHERE hash = ?", ((key,) for key in own_media))
         return size
 
+    def compact_log(self) -> None:
+        """Gives the space of SQLite's write-ahead log back to the disk."""
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
     def totals(self) -> tuple[int, int]:
         """The number of rollouts, and the bytes of their turns and media."""
         sql = "SELECT count(*), total(size) + (SELECT total(size) FROM media) FROM rollouts"

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -18,11 +18,20 @@ from turnbridge.rollout.records import TurnRecord
 from turnbridge.rollout.tree import Extent, Node
 from turnbridge.settings import Settings
 from turnbridge.store.files import Files
-from turnbridge.store.folder import DATABASE, lock_folder, prepare_database
+from turnbridge.store.folder import DATABASE, Reserve, lock_folder, prepare_database
 from turnbridge.store.index import Index, RolloutRow
 from turnbridge.wire.rollouts import RolloutOptions
 
-_decode_record = msgspec.msgpack.Decoder(TurnRecord).decode
+
+def _encode_record(record: TurnRecord) -> bytes:
+    try:
+        return msgspec.msgpack.encode(record)
+    except OverflowError:  # a tool's schema can hold an integer that only JSON can
+        return msgspec.json.encode(record)
+
+
+def _decode_record(data: bytes) -> TurnRecord:
+    return (msgspec.json if data.startswith(b"{") else msgspec.msgpack).decode(data, type=TurnRecord)
 
 
 @contextmanager
@@ -61,7 +70,7 @@ class Store:
         self._min_free = settings.min_free_bytes
         try:
             with ExitStack() as stack:
-                stack.enter_context(lock_folder(folder))
+                self._reserve = Reserve(stack.enter_context(lock_folder(folder)))
                 (folder / DATABASE).touch(0o600)
                 db = stack.enter_context(closing(sqlite3.connect(folder / DATABASE)))
                 self.secret = prepare_database(db, folder, fingerprint)
@@ -93,6 +102,7 @@ class Store:
 
     def create(self, rollout_id: str, options: RolloutOptions) -> RolloutRow:
         self.require_space(for_rollout=True)
+        self._reserve.restore()
         with writing():
             row = self.index.create(rollout_id, options, time.time())
         self.num_rollouts += 1
@@ -102,7 +112,7 @@ class Store:
         """The slow half of storing a turn. Only one `write` and `commit` of a rollout may be under way."""
         staged: dict[str, Path] = {}
         with self._undone_on_error(rollout, offset, staged):
-            record, routing = self.files.append(rollout.id, offset, (msgspec.msgpack.encode(turn.record), turn.routing))
+            record, routing = self.files.append(rollout.id, offset, (_encode_record(turn.record), turn.routing))
             for file in new_media:
                 staged[file.hash] = self.files.stage_media(file)
         return Written(record, routing, staged)
@@ -139,17 +149,21 @@ class Store:
         """Returns the last links to its files. Removing them takes time, and may be done in any thread."""
         media = self.index.own_media(rollout)
         names = [("rollouts", rollout.id), *(("media", name) for name in media)]
-        paths = [self.files.path(*name) for name in names]
         links: list[Path] = []
+
+        def remove_rows() -> int:
+            with writing():
+                links.extend(self.files.doom(*name) for name in names[len(links) :])
+                return self.index.delete(rollout, media)
+
         try:
-            with writing():
-                links.extend(self.files.doom(*name) for name in names)
-                size = self.index.delete(rollout, media)
-        except StorageFull:  # deleting is how a full disk is mended, so the files go first to make room
-            unlink_all([*paths, *links])
-            with writing():
-                size = self.index.delete(rollout, media)
-        unlink_all(paths)
+            size = remove_rows()
+        except StorageFull:
+            self._reserve.release()
+            with suppress(StorageFull), writing():
+                self.index.compact_log()
+            size = remove_rows()
+        unlink_all(self.files.path(*name) for name in names)
         self.num_rollouts -= 1
         self.num_bytes -= size + sum(media.values())
         return links

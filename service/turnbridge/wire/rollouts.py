@@ -14,15 +14,21 @@ CacheSalt = Annotated[str, Meta(max_length=128, pattern=r"^[^@/\\\x00]+$")]  # v
 
 class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     tools: list[dict[str, Any]] | None = None
+    """In OpenAI's chat form."""
     sampling: Sampling | None = None
     template_kwargs: dict[str, Any] | None = None
+    """Variables for the chat template, such as `enable_thinking`."""
     metadata: dict[str, Any] | None = None
     adapter: Name | None = None
+    """The name of a LoRA that the engine serves."""
     cache_salt: CacheSalt | None = None
     priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     group: Name | None = None
+    """Rollouts that share a prompt. They go to one replica and one rank, to share its prefix cache."""
     max_turns: Positive | None = None
+    """The most turns, over all branches."""
     max_context_tokens: Positive | None = None
+    """The most expanded tokens on a branch."""
     earlier_reasoning: Literal["keep", "template"] | None = None
     """`template` drops earlier reasoning where the chat template does, by starting a new branch."""
     train_constrained: bool | None = None
@@ -36,6 +42,7 @@ class RolloutCreated(Struct, frozen=True):
     base_url: str
     anthropic_base_url: str
     api_key: str
+    """Opens this rollout's `/v1` routes and nothing else."""
 
 
 class TurnRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

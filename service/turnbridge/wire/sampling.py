@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, structs
 Int32 = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
 Word = Annotated[str, Meta(min_length=1, max_length=4096)]
+TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -47,7 +48,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     stop_token_ids: list[Int32] | None = None
     ignore_eos: bool | None = None
     bad_words: list[Word] | None = None
-    logit_bias: dict[Int32, float] | None = None
+    logit_bias: dict[TokenKey, float] | None = None
     allowed_token_ids: list[Int32] | None = None
     structured_outputs: StructuredOutputs | None = None
     thinking_token_budget: Int32 | None = None

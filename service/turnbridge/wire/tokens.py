@@ -6,7 +6,7 @@ import pybase64
 from msgspec import Raw, Struct, structs
 
 from turnbridge.chat import Modality
-from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints, to_json
+from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints, to_json, to_msgpack
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Sampling
 
@@ -62,15 +62,24 @@ class Tokens(Struct, frozen=True, kw_only=True):
     """The fields that a turn and a sample share. Positions count expanded tokens from the branch's start."""
 
     token_ids: Ints
+    """Expanded tokens: a turn's tail and completion, or a sample's whole branch."""
     renderer_token_ids: Ints | None
+    """The same span with one placeholder for each media item. Null where it would equal `token_ids`."""
     sampled: Bools
+    """True where the model sampled the token."""
     mask: Bools
+    """The loss mask: `sampled`, less tokens that an earlier sample of the export has, and replies under a grammar."""
     is_content: Bools
+    """True for message bodies and sampled tokens, false for the template's scaffolding."""
     logprobs: Floats
+    """0.0 where nothing was sampled."""
     temperatures: Floats
+    """The temperature behind each logprob: 1.0 for greedy, for raw logprobs, and where nothing was sampled."""
     mm_token_type_ids: Bytes | None
+    """0 text, 1 image, 2 video, 3 audio, where a position takes a media embedding. Null without media."""
     media: list[MediaSpan]
     routed_experts: RoutedExperts | None
+    """The last token has no row until the next turn, which starts one position early to supply it."""
     sampling_mask: SamplingMask | None
     weight_versions: list[WeightVersion]
 
@@ -112,10 +121,12 @@ class Turn(Tokens, frozen=True, kw_only=True):
     id: str
     parent: str | None
     start: int
+    """The position of its first token."""
     message: AssistantMessage
     finish_reason: FinishReason
     stop_reason: int | str | None
     sampling: Sampling
+    """What the engine really used."""
     usage: Usage
     fork: Fork | None
     tool_call_errors: list[ToolCallError]
@@ -133,8 +144,12 @@ class TurnDelta(Struct, frozen=True):
 class Sample(Tokens, frozen=True, kw_only=True):
     rollout: str
     turns: list[str]
+    """The ids of its turns, from the root."""
+    finish_reason: FinishReason
+    """That of its last turn."""
     logprobs_mode: LogprobsMode
     mm_token_type_id_map: dict[int, int]
+    """The ids that take media embeddings, with their value in `mm_token_type_ids`."""
     adapter: str | None
     group: str | None
     reward: float | None
@@ -143,6 +158,18 @@ class Sample(Tokens, frozen=True, kw_only=True):
     """With `messages=true`."""
     messages: list[ChatMessage] | None
     """With `messages=true`."""
+
+    def to_msgpack(self) -> bytes:
+        return to_msgpack(structs.replace(self, metadata=_packable(self.metadata), tools=_packable(self.tools)))
+
+
+def _packable(value: Any) -> Any:
+    """MessagePack has no integers beyond 64 bits, so those become their decimal text."""
+    if isinstance(value, dict):
+        return {key: _packable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_packable(item) for item in value]
+    return str(value) if isinstance(value, int) and not -(2**63) <= value < 2**64 else value
 
 
 class Export(Struct, frozen=True, omit_defaults=True):
