@@ -10,6 +10,7 @@ import time
 import urllib.request
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import aiohttp
 import numpy as np
@@ -130,6 +131,11 @@ def routing_of(tokens):
     return np.frombuffer(base64.b64decode(rows["data"]), rows["dtype"]).reshape(rows["shape"])
 
 
+def memory_of(pid, field="VmRSS"):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
 async def eventually(condition, timeout=60):
     """Waits until an async or plain condition holds."""
     async with asyncio.timeout(timeout):
@@ -198,3 +204,12 @@ def service_process(folder, model, *flags, wait_for="/readyz", **options):
         yield process
     finally:
         process.stop()
+
+
+@asynccontextmanager
+async def served_process(folder, engine_url, *flags, model=QWEN, key=None, **options):
+    """`service_process` for an engine that runs in this event loop. Yields the process and an `Api`."""
+    with service_process(folder, model, "--engine-url", engine_url, *flags, wait_for=None, **options) as process:
+        await asyncio.to_thread(process.wait_until)
+        async with Api(process.url, key) as api:
+            yield process, api

@@ -1,0 +1,71 @@
+"""Readiness, and an engine that runs with the wrong flags."""
+
+import pytest
+
+from tests.support.fake_engine import FakeEngine
+from tests.support.served import refused
+from tests.support.service import eventually, service
+
+
+async def until_unready(api, cause):
+    async def says_so():
+        async with api.http.get("/readyz") as response:
+            return response.status == 503 and cause in await response.text()
+
+    await eventually(says_so)
+
+
+async def test_liveness_export_and_delete_need_no_engine(start, engine):
+    api = await start(engine_retry_timeout=0.1)
+    rollout = await api.create()
+    turn = await api.turn(rollout, None, "Hi")
+    await engine.stop()
+    await until_unready(api, "cannot be reached")
+    assert (await api.call("GET", "/healthz"), await api.metric("engine_up")) == ({"status": "ok"}, 0)
+    with refused(503, "engine_unavailable"):
+        await api.turn(rollout, turn, "More")
+    assert (await api.samples(rollout))[0]["token_ids"] == turn["token_ids"]
+    await api.delete(rollout)
+    await engine.start()
+    await eventually(api.is_ready)
+
+
+async def test_an_engine_with_another_vocabulary_is_never_used(tmp_path):
+    async with (
+        FakeEngine("HuggingFaceTB/SmolVLM-256M-Instruct") as engine,
+        service(engine.url, tmp_path, ready=False) as api,
+    ):
+        await until_unready(api, "vocabulary")
+        with refused(503, "engine_unavailable", match="vocabulary"):
+            await api.turn(await api.create(), None, "Hi")
+        assert not engine.exchanges
+
+
+async def test_the_engine_has_its_own_key(engine, tmp_path):
+    engine.options.api_key = "engine-key"
+    async with service(engine.url, tmp_path, ready=False, api_key="engine-key") as api:
+        await until_unready(api, "engine_api_key")
+    async with service(f"{engine.url}/v1/", tmp_path, engine_api_key="engine-key") as api:
+        await api.turn(await api.create(), None, "Hi")
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0.7}, {"top_p": 0.9}, {"top_k": 5}, {"repetition_penalty": 1.1}])
+async def test_raw_logprobs_are_found_right_after_a_restart(api, engine, sampling):
+    rollout = await api.create()
+    first = await api.turn(rollout, None, "Hi", **sampling)
+    await engine.stop()
+    engine.options.logprobs_mode = "raw_logprobs"
+    await engine.start()
+    with refused(400, "invalid_request", f"sampling.{next(iter(sampling))}", "--logprobs-mode processed_logprobs"):
+        await api.turn(rollout, first, "More", **sampling)
+    await api.turn(rollout, first, "More", top_p=1, top_k=-1)
+    await api.turn(rollout, first, "More", temperature=0, top_k=5)
+
+
+async def test_an_operator_can_choose_raw_logprobs(start, engine):
+    engine.options.logprobs_mode = "raw_logprobs"
+    api = await start(logprobs_mode="raw_logprobs")
+    rollout = await api.create()
+    await api.turn(rollout, None, "Hi", temperature=0.7)
+    (sample,) = await api.samples(rollout)
+    assert (sample["logprobs_mode"], set(sample["temperatures"])) == ("raw_logprobs", {1.0})

@@ -1,0 +1,147 @@
+"""Input past a limit is refused by the limit's name."""
+
+import asyncio
+import gzip
+import io
+import json
+import resource
+import struct
+import zlib
+
+import pytest
+
+from tests.support.media import image, image_part, user
+from tests.support.served import refused
+from tests.support.service import eventually, memory_of, served_process
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def huge_png(side):
+    """A valid one-bit PNG of a few kilobytes."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, pixels = struct.pack(">IIBBBBB", side, side, 1, 0, 0, 0, 0), zlib.compress(bytes((side // 8 + 1) * side))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+def calling(arguments):
+    return {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": arguments}}]}
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "messages"),
+    [
+        ("max_body_bytes", 1000, [user("x" * 1000)]),
+        ("max_messages", 2, [user("Hi")] * 3),
+        ("max_media", 2, [user(*[image_part(image())] * 3)]),
+        ("max_media_bytes", 50, [user(image_part(image()))]),
+        ("max_image_pixels", 64 * 64 - 1, [user(image_part(image()))]),
+        ("max_json_values", 100, [user(*"x" * 60)]),
+        ("max_json_depth", 16, [user("Hi"), calling({"a": nested(16)}), user("Hi")]),
+        ("max_json_depth", 16, [user("Hi"), calling("[" * 5000 + "]" * 5000), user("Hi")]),
+    ],
+)
+async def test_a_limit_is_named(start, engine, setting, value, messages):
+    api = await start(**{setting: value})
+    rollout = await api.create()
+    with refused(413, "too_large", match=setting):
+        await api.turn(rollout, None, messages)
+    await api.turn(rollout, None, "Hi")
+
+
+async def test_media_is_counted_over_the_branch(start):
+    api = await start(max_media=2)
+    rollout = await api.create()
+    first = await api.turn(rollout, None, [user(*[image_part(image())] * 2)])
+    with refused(413, "too_large", match="max_media"):
+        await api.turn(rollout, first, [user(image_part(image()))])
+
+
+async def test_bodies_as_they_come(start):
+    api = await start(max_body_bytes=100_000)
+    zipped = {"Content-Encoding": "gzip"}
+    await api.call("POST", "/rollouts", data=gzip.compress(b'{"group": "g"}'), headers=zipped)
+    await api.call("POST", "/rollouts", data=b'\xef\xbb\xbf{"group": "g"}\r\n')
+    with refused(413, "too_large", match="max_body_bytes"):
+        await api.call("POST", "/rollouts", data=gzip.compress(b" " * 50_000_000), headers=zipped)
+    with refused(413, "too_large", match="max_json_depth"):
+        await api.call("POST", "/rollouts", data=b'{"metadata": {"a": ' + b"[" * 50_000)
+    for body, headers in [(b"{", {}), (b'{"group": "\xff"}', {}), (b'{"group": "\\ud800"}', {}), (b"{}", zipped)]:
+        with refused(400, "invalid_request"):
+            await api.call("POST", "/rollouts", data=body, headers=headers)
+
+
+async def stalled_upload(api, path, length, key=""):
+    """Sends the headers of a request, and none of its body."""
+    reader, writer = await asyncio.open_connection(*api.url.removeprefix("http://").split(":"))
+    writer.write(
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nx-api-key: {key}\r\nContent-Length: {length}\r\n\r\n".encode()
+    )
+    return reader, writer
+
+
+async def until_in_flight(api, count):
+    async def reached():
+        return await api.metric("requests_in_flight") == count
+
+    await eventually(reached)
+
+
+@pytest.mark.parametrize("setting", [{"max_requests": 1}, {"max_bytes_in_flight": 1000}])
+async def test_a_full_service_answers_429_before_reading_the_body(start, setting):
+    api = await start(**setting)
+    _, first = await stalled_upload(api, "/rollouts", 900)
+    await until_in_flight(api, 1)
+    reader, second = await stalled_upload(api, "/rollouts", 900)
+    head = await reader.readuntil(b"\r\n\r\n")
+    assert b" 429 " in head and b"Retry-After: 1" in head
+    assert await api.is_ready()
+    first.close()
+    second.close()
+    await until_in_flight(api, 0)
+    assert await api.metric("request_bytes_in_flight") == 0
+    await api.create()
+
+
+async def test_one_rollouts_key_cannot_fill_the_service(start):
+    api = await start(api_key="operator", max_requests=4)
+    made = await api.call("POST", "/rollouts")
+    path = f"/rollouts/{made['id']}/v1/chat/completions"
+    _, first = await stalled_upload(api, path, 10, made["api_key"])
+    await until_in_flight(api, 1)
+    reader, second = await stalled_upload(api, path, 10, made["api_key"])
+    assert b" 429 " in await reader.readline()
+    await api.turn(made["id"], None, "Hi")
+    first.close()
+    second.close()
+
+
+async def test_a_body_that_never_arrives_frees_its_place(start):
+    reader, writer = await stalled_upload(await start(body_timeout=0.1), "/rollouts", 900)
+    assert b"body_timeout" in await reader.readuntil(b"}}")
+    writer.close()
+
+
+async def test_bombs_are_refused_under_a_memory_cap(engine, tmp_path):
+    engine.options.max_model_len = 8192
+    async with served_process(tmp_path, engine.url) as (process, api):
+        rollout = await api.create()
+        await api.turn(rollout, None, "warm up " * 3000)
+        cap = memory_of(process.popen.pid, "VmData") + 200 * 2**20
+        resource.prlimit(process.popen.pid, resource.RLIMIT_DATA, (cap, cap))
+
+        with refused(413, "too_large", "messages[0].content[0]", "max_image_pixels"):
+            await api.turn(rollout, None, [user(image_part(huge_png(10_000)))])
+        for text in ("some words ", "a", " ", "中"):
+            body = {"parent": None, "messages": [user(text * (20_000_000 // len(text.encode())))]}
+            with refused(400, "context_length_exceeded"):
+                data = io.BytesIO(json.dumps(body, ensure_ascii=False).encode())
+                await api.call("POST", f"/rollouts/{rollout}/turns", data=data)
+        with refused(413, "too_large", match="max_json_values"):
+            await api.call("POST", "/rollouts", data=io.BytesIO(b'{"tools": [' + b"{}," * 10_000_000 + b"{}]}"))
+        await api.turn(rollout, None, "Still here")
