@@ -4,7 +4,7 @@ import logging
 
 from aiohttp import web
 
-from turnbridge.api import dialects, health, inspector, openapi, rollouts, samples, turns
+from turnbridge.api import audit, dialects, health, inspector, openapi, rollouts, samples, turns
 from turnbridge.api.admission import ADMISSION, TICKET, Admission
 from turnbridge.api.auth import authorize
 from turnbridge.api.errors import ROUTE, error_response
@@ -19,6 +19,7 @@ ROUTES: tuple[Route, ...] = (
     *dialects.ROUTES,
     *rollouts.ROUTES,
     *samples.ROUTES,
+    *audit.ROUTES,
     *health.ROUTES,
     *inspector.ROUTES,
     openapi.route(lambda: ROUTES),

@@ -2,6 +2,7 @@
 
 import typer
 
+from turnbridge.cli.audit import audit
 from turnbridge.cli.check import check
 from turnbridge.cli.serve import ServeCommand, serve
 
@@ -15,3 +16,4 @@ def main() -> None:
 
 app.command(cls=ServeCommand)(serve)
 app.command()(check)
+app.command()(audit)

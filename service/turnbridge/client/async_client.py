@@ -49,10 +49,6 @@ def _given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _once() -> dict[str, str]:
-    return {"Idempotency-Key": str(uuid.uuid4())}
-
-
 class AsyncRollout:
     def __init__(self, transport: Transport, found: RolloutCreated | RolloutTree, last_turn: str | None = None) -> None:
         self.id = found.id
@@ -71,7 +67,7 @@ class AsyncRollout:
         tail = parts.as_list(messages)
         tail = await asyncio.to_thread(parts.encode, tail) if parts.needs_encoding(tail) else parts.encode(tail)
         body = to_json({"parent": parent, "messages": tail, **fields})
-        return Request("POST", ("rollouts", self.id, "turns"), body, headers=_once())
+        return Request("POST", ("rollouts", self.id, "turns"), body, headers={"Idempotency-Key": str(uuid.uuid4())})
 
     def _went_on(self, body: bytes) -> Turn:
         turn = decode(body, Turn)
@@ -173,7 +169,7 @@ class AsyncClient:
     ) -> AsyncRollout:
         """Takes every field of `RolloutOptions`."""
         body = to_json(_given(tools=tools, sampling=sampling, metadata=metadata, group=group, **options))
-        created = await self._transport.fetch(Request("POST", ("rollouts",), body, headers=_once()))
+        created = await self._transport.fetch(Request("POST", ("rollouts",), body))
         return AsyncRollout(self._transport, decode(created, RolloutCreated))
 
     async def rollout(self, rollout_id: str) -> AsyncRollout:
