@@ -1,8 +1,11 @@
-"""Look at processes through /proc."""
+"""Run the service with a real child, and look at processes through /proc."""
 
 import asyncio
 import contextlib
 from pathlib import Path
+
+from tests.support.paths import ENGINE_COMMAND
+from tests.support.service import service_process
 
 
 def _state_and_parent(pid):
@@ -29,3 +32,12 @@ async def until_gone(*pids):
     async with asyncio.timeout(60):
         while any(_state_and_parent(pid)[0] != "Z" for pid in pids):
             await asyncio.sleep(0.05)
+
+
+def launching(folder, model, *flags):
+    return service_process(folder, model, "--engine-command", ENGINE_COMMAND, *flags, wait_for=None, process_group=0)
+
+
+def vllm_of(process):
+    (pid,) = (pid for pid in children(process.popen.pid) if "serve" in command_line(pid))
+    return pid
