@@ -67,7 +67,7 @@ def _call(parsed: Any, schemas: dict[str, Any], untyped: bool) -> Call:
         raise ValueError("its arguments are not an object")
     schema = schemas.get(name, {})
     properties = schema.get("properties") or {}
-    cast = {key: _cast(value, _types(properties.get(key), schema), untyped) for key, value in arguments.items()}
+    cast = {key: _cast(value, properties.get(key), schema, untyped) for key, value in arguments.items()}
     id = parsed.get("id")
     call = Call(id if isinstance(id, str) else "", name, json.dumps(cast, ensure_ascii=False, allow_nan=False))
     (call.id + call.name + call.arguments).encode()  # JSON can spell half a surrogate pair, which nothing can store
@@ -96,14 +96,16 @@ def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _cast(value: Any, types: set[str], untyped: bool) -> Any:
+def _cast(value: Any, schema: Any, root: dict[str, Any], untyped: bool) -> Any:
+    types = _types(schema, root)
     if not isinstance(value, str):
         # A checkpoint's own response template may have guessed the type.
         return json.dumps(value, ensure_ascii=False) if untyped and types == {"string"} else value
     if not untyped and (not types or "string" in types):
         return value
     if types == {"string"}:
-        return value
+        choices = _list(schema.get("enum"))  # a grammar allows whitespace around one
+        return value.strip() if value not in choices and value.strip() in choices else value
     literal = _literal(value.strip())
     kind = JSON_TYPES.get(type(literal))
     if kind == "number" and "number" not in types and "integer" in types and literal.is_integer():

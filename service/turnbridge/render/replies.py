@@ -19,7 +19,7 @@ KINDS: dict[str, Kind] = {
 }
 
 
-class Delimiter(Struct, frozen=True):
+class Delimiter(Struct, frozen=True, eq=False):
     pattern: regex.Pattern[str]
     unsettled: regex.Pattern[str]
     """Never matches in full. Its partial match is the first place where more text could change the outcome."""
@@ -95,6 +95,8 @@ def _fields(response_template: dict[str, Any]) -> list[ResponseTemplateField]:
         loaded = load_response_template(response_template if anchored else {"start_anchor": "\0"} | response_template)
     except ValueError as error:
         raise StartupError(f"The response_template is not valid: {error}") from error
+    if loaded.implicit == "tool_calls":
+        raise StartupError("The response_template is not valid: tool_calls needs an open or an open_pattern.")
     return list(loaded.fields.values())
 
 

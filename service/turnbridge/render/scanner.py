@@ -3,7 +3,6 @@
 transformers' own parser cannot go on after a malformed call, and does not say whether a call was closed.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import regex
@@ -23,18 +22,21 @@ class Prose:
         self._taken = 0
         self._space = ""
         self._after_markup = False
+        self._skips_space = False
 
     def add(self, text: str) -> None:
-        if self._after_markup and (self._space or not self._pieces):
+        if self._skips_space:
             text = text.lstrip()
         if core := text.rstrip():
             self._pieces.append(self._space + core)
-            self._space, self._after_markup = text[len(core) :], False
+            self._space = text[len(core) :]
+            self._after_markup = self._skips_space = False
         else:
             self._space += text
 
     def markup(self) -> None:
         self._after_markup = True
+        self._skips_space = bool(self._space) or not self._pieces
         if not self._pieces:
             self._space = ""
 
@@ -91,10 +93,18 @@ class Scanner:
         return TextDelta(self.reasoning.take(), self.content.take())
 
     def _scan(self, final: bool) -> None:
+        # A model can repeat a tag thousands of times, so no search is made again while its answer still lies ahead.
+        matches: dict[Delimiter, regex.Match[str] | None] = {}
+        unsettled: dict[Delimiter, int] = {}
         while True:
             watched = self._watched()
-            settled = len(self._text) if final else self._settled(watched)
-            found = [(match, region) for each, region in watched if (match := self._find(each))]
+            for each, _ in watched:
+                if each not in matches or ((known := matches[each]) and known.start() <= self._done):
+                    matches[each] = self._find(each)
+                if unsettled.get(each, -1) < self._done:
+                    unsettled[each] = len(self._text) if final else self._unsettled(each)
+            settled = min((unsettled[each] for each, _ in watched), default=len(self._text))
+            found = [(match, region) for each, region in watched if (match := matches[each])]
             match, region = min(found, key=lambda f: (f[0].start(), -f[0].end()), default=(None, self._region))
             if match is None or (not final and match.start() >= settled):
                 self._pass(settled)
@@ -114,9 +124,9 @@ class Scanner:
             watched += [(region.open, region) for region in self._openable if region.open]
         return watched
 
-    def _settled(self, watched: Sequence[tuple[Delimiter, Region]]) -> int:
-        partial = (each.unsettled.search(self._text, self._done, partial=True) for each, _ in watched)
-        return min((match.start() for match in partial if match), default=len(self._text))
+    def _unsettled(self, delimiter: Delimiter) -> int:
+        partial = delimiter.unsettled.search(self._text, self._done, partial=True)
+        return partial.start() if partial else len(self._text)
 
     def _find(self, delimiter: Delimiter) -> regex.Match[str] | None:
         start = self._done

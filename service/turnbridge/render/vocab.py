@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from turnbridge.errors import ContextLengthExceeded, UnsupportedContent
 from turnbridge.render.markers import BREAK
+from turnbridge.render.words import quick_encoder
 
 Span = tuple[int, int]
 
@@ -33,13 +34,14 @@ class Vocab:
         self._mending = _mending_tokenizer(tokenizer, added.values())
         self._true_ids = {self._mending.token_to_id(spelling): id for spelling, id in self.added.items()}
         self.size = len(self._bytes)
+        self.encode = quick_encoder(tokenizer, added, _byte_alphabet(), self._encode)
 
     @property
     def fingerprint(self) -> str:
         """A hash of what each id means, which is all that stored tokens depend on."""
         return hashlib.sha256(b"\xff\0".join(self._bytes)).hexdigest()
 
-    def encode(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
@@ -96,13 +98,18 @@ class Vocab:
                     )
 
 
+def _byte_alphabet() -> dict[int, int]:
+    """GPT-2's stand-ins for the bytes that do not print."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    return {byte: char for char, byte in enumerate(sorted({*range(256)} - printable), start=256)}
+
+
 def _token_bytes(tokenizer: Tokenizer, added: dict[str, int]) -> list[bytes]:
     """Chat models spell tokens in one of two ways: GPT-2's alphabet of bytes, or SentencePiece's."""
     size = max([tokenizer.get_vocab_size(with_added_tokens=False), *(id + 1 for id in added.values())])
     spellings = (tokenizer.id_to_token(id) or "" for id in range(size))
     if "ByteLevel" in repr(tokenizer.decoder):
-        printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-        moved = dict(enumerate((byte for byte in range(256) if byte not in printable), start=256))
+        moved = {char: byte for byte, char in _byte_alphabet().items()}
         table = [spelling.translate(moved).encode("latin-1", "replace") for spelling in spellings]
     else:
         byte = re.compile("<0x[0-9A-F]{2}>")
