@@ -44,6 +44,10 @@ class TurnNotFound(BridgeError):
     code, status = "turn_not_found", 404
 
 
+class MediaNotFound(BridgeError):
+    code, status = "media_not_found", 404
+
+
 class RouteNotFound(BridgeError):
     code, status = "route_not_found", 404
 

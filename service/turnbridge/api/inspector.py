@@ -8,7 +8,7 @@ from aiohttp import web
 
 from turnbridge.api.routes import BRIDGE, Doc, Route, json_response
 from turnbridge.bridge import views
-from turnbridge.errors import BridgeError, RouteNotFound, TurnNotFound
+from turnbridge.errors import MediaNotFound, RouteNotFound, TurnNotFound
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.inspector import Outline, TurnView
 
@@ -28,10 +28,6 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-
-
-class MediaNotFound(BridgeError):
-    code, status = "media_not_found", 404
 
 
 def _file(name: str) -> web.Response:

@@ -159,10 +159,11 @@ class Pipeline:
         return tuple(named)
 
     def _marks(self, ask: Ask, branch: Branch, reply: Message) -> list[Mark]:
-        split = self._renderer.split_reasoning
+        split, tools = self._renderer.split_reasoning, branch.setup.tools
         if ask.marks is not None:
-            return ask.marks + mark_messages([reply], (), split)
-        marks = mark_messages([*ask.messages, reply], branch.previous.reply.calls if branch.previous else (), split)
+            return ask.marks + mark_messages([reply], (), split, tools)
+        calls = branch.previous.reply.calls if branch.previous else ()
+        marks = mark_messages([*ask.messages, reply], calls, split, tools)
         return marks if ask.parent else [mark_setup(ask.setup), *marks]
 
     async def _keep(self, rollout: LiveRollout, ask: Ask, flight: Flight, turn: StoredTurn, branch: Branch) -> None:

@@ -70,7 +70,7 @@ class Rollouts:
 
     def release(self, rollout: LiveRollout) -> None:
         rollout.num_users -= 1
-        keep = bool(rollout.num_users) or not (rollout.is_deleted or rollout.is_finished)
+        keep = bool(rollout.num_users) or not rollout.is_deleted
         weight = rollout.weight if keep else 0
         self.cached_bytes += weight - rollout.counted_weight
         rollout.counted_weight = weight

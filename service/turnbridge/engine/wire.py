@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -17,6 +18,10 @@ from turnbridge.wire.tokens import WeightVersion
 _PROMPT = b'"prompt_token_ids":['
 _CUT = -1
 """Stands where the expected prefix was cut out of the prompt. No token has this id."""
+_ROUTING = b'"routed_experts":'
+_ROUTING_OPENS = re.compile(_ROUTING + rb'(?:\{"data":)?"')
+_CUT_TEXT = "-"
+"""Stands where the routing was cut out. No base64 has this character."""
 _ROW_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
 
 
@@ -106,12 +111,12 @@ def request_body(query: Query, parts: list[bytes], fields: dict[str, Any]) -> by
 
 
 def read_chunk(body: bytes, expected: bytes) -> Chunk:
-    """Where the prompt starts with the `expected` run of ids, that run is compared as bytes and never parsed."""
+    """Most of a body is its routing and the `expected` start of its prompt. Both are cut out, and never parsed."""
+    body, routing = _cut_routing(body)
     at = body.find(_PROMPT) + len(_PROMPT) if expected else 0
     is_cut = at >= len(_PROMPT) and body.startswith(expected, at)
     if is_cut:
-        view = memoryview(body)
-        body = b"".join((view[:at], b"%d," % _CUT, view[at + len(expected) :]))
+        body = b"%s%d,%s" % (body[:at], _CUT, body[at + len(expected) :])
     try:
         response = _decode_response(body)
     except (ValueError, RecursionError) as error:
@@ -126,12 +131,20 @@ def read_chunk(body: bytes, expected: bytes) -> Chunk:
         token_ids=choice.token_ids or [],
         logprobs=_logprobs(choice),
         sampling_mask=choice.sampling_mask,
-        rows=_rows(choice.routed_experts) if choice.routed_experts else None,
+        rows=_rows(choice.routed_experts, routing) if choice.routed_experts else None,
         weight_versions=choice.weight_versions,
         finish_reason=choice.finish_reason,
         stop_reason=choice.stop_reason,
         num_cached=details.cached_tokens if details else None,
     )
+
+
+def _cut_routing(body: bytes) -> tuple[bytes, memoryview]:
+    view, opening = memoryview(body), _ROUTING_OPENS.match(body, max(body.find(_ROUTING), 0))
+    end = body.find(b'"', opening.end()) if opening else -1
+    if opening is None or end < 0 or body.find(b"\\", opening.end(), end) >= 0:
+        return body, view[:0]
+    return b"".join((view[: opening.end()], _CUT_TEXT.encode(), view[end:])), view[opening.end() : end]
 
 
 def _echo(response: _Response, is_cut: bool) -> Echo | None:
@@ -153,12 +166,11 @@ def _logprobs(choice: _Choice) -> list[float]:
     return [entry.logprob for entry in entries]
 
 
-def _rows(sent: str | _RawRows) -> Rows:
+def _rows(sent: str | _RawRows, cut: memoryview) -> Rows:
+    text = sent if isinstance(sent, str) else sent.data
     try:
-        if isinstance(sent, str):
-            rows = _read_npy(pybase64.b64decode(sent, validate=True))
-        else:
-            rows = Rows(pybase64.b64decode(sent.data, validate=True), sent.shape, sent.dtype, sent.start)
+        data = pybase64.b64decode(cut if text == _CUT_TEXT else text, validate=True)
+        rows = _read_npy(data) if isinstance(sent, str) else Rows(data, sent.shape, sent.dtype, sent.start)
     except ValueError as error:
         raise EngineError(f"The engine's routed experts cannot be read: {str(error)[:300]}") from error
     if rows.dtype not in _ROW_DTYPES or len(rows.data) != math.prod(rows.shape) * np.dtype(rows.dtype).itemsize:
