@@ -97,7 +97,7 @@ async def test_the_tree_leads_through_branches_by_link_and_key(api, page):
     await expect(rows).to_have_text([re.compile(text) for text in ("root", "cut.*short", "long", "leaf")])
     assert await rows.evaluate_all("rows => rows.map(row => row.style.getPropertyValue('--lane'))") == [*"0100"]
     await expect(cards).to_have_text(["#1", "#2", "#4"])
-    await rows.nth(1).click()
+    await page.get_by_role("button", name="cut ×1").click()
     await expect(cards).to_have_text(["#3"])
     assert page.url == address(api, rollout, short)
     await page.keyboard.press("j")
@@ -137,6 +137,22 @@ async def test_media_stands_in_place_with_its_expanded_length(tmp_path, page):
         await expect(page.locator(".block .t")).to_have_count(num_text)
         await page.keyboard.press("5")
         await expect(page.locator(".messages")).to_have_text(in_order)
+
+
+async def test_a_real_video_shows_the_tokens_between_its_frames(vl_engine, tmp_path, page):
+    async with service(vl_engine.url, tmp_path) as api:
+        rollout = await api.create()
+        turn = await api.turn(rollout, None, [user(video_part(video(frames=8)), image_part(image()))], max_tokens=8)
+        clip, still = turn["media"]
+        span = slice(clip["offset"], clip["offset"] + clip["length"])
+        await page.goto(address(api, rollout, view="logprob"))
+
+        embedded = turn["mm_token_type_ids"][span].count(2)
+        captions = page.locator("figcaption")
+        await expect(captions).to_contain_text([f"{embedded} of them take embeddings", f"{still['length']} tokens"])
+        await page.get_by_text("Show all").click()
+        await expect(captions.first).to_contain_text(re.compile(r"video 4.0 s.*( seconds>.*<\|video_pad\|>.*){2}"))
+        await expect(page.locator(".tokens .sampled")).to_have_count(turn["usage"]["completion_tokens"])
 
 
 async def test_a_weight_update_and_a_bad_call_are_shown(api, engine, page):

@@ -5,6 +5,7 @@ import hashlib
 import pytest
 
 from tests.support.media import image, image_part, user
+from tests.support.paths import TEMPLATES
 from tests.support.served import WEATHER, WEATHER_CALL, refused
 from tests.support.service import QWEN, load_renderer
 
@@ -110,3 +111,15 @@ async def test_a_fork_may_lack_a_side_or_be_about_the_tools(api, engine):
 
     tools = (await chat(api, rollout, HISTORY[:2], tools=[WEATHER]))["difference"]
     assert tools["stored"] == "{}" and '"name": "weather"' in tools["sent"]
+
+
+async def test_reasoning_that_the_template_dropped_is_on_the_stored_side_only(start, engine):
+    api = await start(chat_template=TEMPLATES / "qwen3.jinja")
+    rollout, turn = await api.create(earlier_reasoning="template"), None
+    engine.script("Hello.", "<think>\nHmm\n</think>\n\nRain.")
+    for text in ("Hi", "Weather?", "Sure?"):
+        turn = await api.turn(rollout, turn, text)
+
+    sent = {"role": "assistant", "content": "Rain."}
+    difference = (await view(api, rollout, turn["id"]))["difference"]
+    assert difference == {"stored": sent | {"reasoning_content": "Hmm"}, "sent": sent}

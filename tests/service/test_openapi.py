@@ -145,6 +145,7 @@ async def test_every_route_answers_as_described(start, engine):
         for accept in ("application/json", "application/msgpack"):
             assert (await call("GET", SAMPLES, query=query, headers={"Accept": accept}, id=id))["samples"]
     assert (await call("GET", "/rollouts", query={"metadata.step": "3", "limit": 1}))["rollouts"]
+    await call("POST", "/rollouts/{id}/audit", query={"leaf": second["id"]}, id=id)
     await call("GET", "/rollouts/{id}/outline", id=id)
     await call("GET", "/rollouts/{id}/media/{hash}", id=id, hash=first["media"][0]["hash"])
     for turn in (await call("GET", "/rollouts/{id}", id=id))["turns"]:
@@ -193,7 +194,7 @@ async def test_failures_are_as_described(start, engine):
     engine.fail(Mutate(lambda reply: reply["prompt_token_ids"].pop()))
     await call("POST", TURNS, root, status=502, id=id)
     engine.options.token_delay = 0.01
-    engine.fail(StreamError(after=4, status=400))
+    engine.fail(StreamError(after=7, status=400))
     assert (await call("POST", TURNS, root | {"stream": True}, id=id))[-1] == "error"
     await api.finish(id)
     await call("POST", TURNS, root, status=409, id=id)

@@ -116,7 +116,7 @@ def _types(route: Route, doc: Doc) -> Iterator[Any]:
 
 def _operation(route: Route, doc: Doc, schemas: Schemas) -> Schema:
     keys = {"operator": ["operator"], "rollout": ["operator", "rollout"]}.get(route.access, [])
-    operation = {
+    operation: Schema = {
         "operationId": route.method.lower() + re.sub(r"\W+", "_", template(route).rstrip("}")),
         "summary": doc.summary,
         "tags": [getattr(route.handler, "func", route.handler).__module__.split(".")[2]],

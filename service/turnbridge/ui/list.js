@@ -33,8 +33,8 @@ function filterBar(params, filters, narrowed) {
   const input = h("input", { placeholder: "Metadata as key=value, or a rollout's id", "aria-label": "Filter" });
   const onsubmit = (event) => {
     event.preventDefault();
-    const [name, ...value] = input.value.split("=").map((part, at, all) => (at && all.length > 2 ? part : part.trim()));
-    if (name) location.hash = value.length ? narrowed(`metadata.${name}`, value.join("=")) : link({ rollout: name });
+    const [name, value] = input.value.trim().split(/\s*=\s*(.*)/);
+    if (name) location.hash = value === undefined ? link({ rollout: name }) : narrowed(`metadata.${name}`, value);
   };
   const select = (name, label, options) =>
     h(

@@ -6,7 +6,7 @@ import { metadataChips, state } from "./list.js";
 import { MediaShelf } from "./media.js";
 import { here, link } from "./place.js";
 import { legend, VIEWS } from "./tokens.js";
-import { layOut, TreePane } from "./tree.js";
+import { FLAGS, layOut, TreePane } from "./tree.js";
 import { turnCard } from "./turn.js";
 
 export async function rolloutPage(id, signal) {
@@ -17,6 +17,7 @@ export async function rolloutPage(id, signal) {
   const view = () => (VIEWS.includes(here().view) ? here().view : VIEWS[0]);
   const selected = () => (here().turn ? nodes.get(here().turn) : first);
   const linkOf = (node, to = here().view) => link({ rollout: id, turn: node?.turn.id, view: to });
+  const open = (node) => (location.hash = linkOf(node));
   const tree = new TreePane(rows, linkOf, signal);
   const [toolbar, branch] = [h("div.toolbar"), h("div.branch", { tabindex: 0 })];
   const shelf = new MediaShelf(id, signal);
@@ -33,7 +34,6 @@ export async function rolloutPage(id, signal) {
     shown?.stop.abort();
     shown = { node, isMessages, stop: new AbortController() };
     const until = AbortSignal.any([signal, shown.stop.signal]);
-    const open = (other) => (location.hash = linkOf(other));
     const near = new Nearness(branch, until);
     const context = { id, nodes, linkOf, open, shelf, near, isMessages, versions: outline.versions, signal: until };
     branch.replaceChildren();
@@ -43,7 +43,7 @@ export async function rolloutPage(id, signal) {
 
   addEventListener("keydown", (event) => shortcut(event, selected() ?? first, rows, linkOf), { signal });
   const panes = h("div.panes", tree.element, h("div.reader", toolbar, branch));
-  return { element: h("section.rollout", heading(outline, rows), panes), go };
+  return { element: h("section.rollout", heading(outline, rows, finders(rows, selected, open)), panes), go };
 }
 
 /** Adds a turn's card, and the next one's when the reader nears its end. */
@@ -68,7 +68,17 @@ function shortcut(event, node, rows, linkOf) {
   if (target || view) location.replace(linkOf(target ?? node, view));
 }
 
-function heading({ rollout, options }, rows) {
+/** For each flag that occurs, a button that goes to the next turn with it. */
+function finders(rows, selected, open) {
+  return FLAGS.map(({ name, kind, why }) => {
+    const found = rows.filter((node) => why(node.turn));
+    const onclick = () => open(found.find((node) => node.row > selected()?.row) ?? found[0]);
+    const attributes = { onclick, title: "Go to the next one" };
+    return found.length && h(`button.badge.${kind}`, attributes, `${name} ×${count(found.length)}`);
+  });
+}
+
+function heading({ rollout, options }, rows, buttons) {
   const branches = rows.filter((node) => !node.next).length;
   const all = JSON.stringify({ ...options, metadata: rollout.metadata }, null, 2);
   return h(
@@ -77,6 +87,7 @@ function heading({ rollout, options }, rows) {
     rollout.reward !== null && fact("reward", show(rollout.reward)),
     fact("turns", count(rollout.num_turns)),
     fact("branches", count(branches)),
+    buttons,
     rollout.group && fact("group", h("a", { href: link({ group: rollout.group }) }, rollout.group)),
     options.adapter && fact("adapter", options.adapter),
     fact("created", time(rollout.created_at)),

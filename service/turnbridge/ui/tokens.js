@@ -14,10 +14,11 @@ const heat = (logprob) => HEAT_STEPS.filter((step) => Math.exp(logprob) < step).
 export const hue = (versions, version) => `hue${versions.indexOf(version) % NUM_HUES}`;
 
 export function legend(view, versions) {
+  const bounds = [...HEAT_STEPS.map((step) => `p ≥ ${step}`), `p < ${HEAT_STEPS.at(-1)}`];
   const entries = {
     mask: [["sampled.trained", "in the loss"], ["sampled", "sampled, not in the loss"], ["content", "prompt"]],
     content: [["content", "content"], ["plain", "template"]],
-    logprob: ["p ≥ 0.9", "≥ 0.5", "≥ 0.1", "≥ 0.01", "< 0.01"].map((text, step) => [`sampled.heat${step}`, text]),
+    logprob: bounds.map((text, step) => [`sampled.heat${step}`, text]),
     weights: versions.map((version) => [`sampled.${hue(versions, version)}`, clip(version, 24)]),
     messages: [],
   };
@@ -31,9 +32,9 @@ export function tokenSheet(view, context) {
   let at = 0;
   const textUntil = (end) => {
     while (at < end) {
-      const start = at;
-      do at++;
-      while (at < end && at - start < 4 * BLOCK_TOKENS && !(at - start >= BLOCK_TOKENS && pieces[at - 1].endsWith("\n")));
+      const [start, latest] = [at, Math.min(at + 4 * BLOCK_TOKENS, end)];
+      at = Math.min(at + BLOCK_TOKENS, end);
+      while (at < latest && !pieces[at - 1].endsWith("\n")) at++;
       sheet.append(block(view, start, at, context));
     }
   };
@@ -69,7 +70,9 @@ const versionAt = ({ turn }, at) =>
 function token(view, at, { versions }) {
   const classes = ["span.t", view.is_content[at] ? "content" : "plain"];
   if (view.mask[at]) classes.push("trained");
-  if (isSampled(view, at)) classes.push("sampled", `heat${heat(view.logprobs[at])}`, hue(versions, versionAt(view, at)));
+  if (isSampled(view, at)) {
+    classes.push("sampled", `heat${heat(view.logprobs[at])}`, hue(versions, versionAt(view, at)));
+  }
   if (/^\n+$/.test(view.pieces[at])) classes.push("break");
   return h(classes.join("."), { "data-at": at }, view.pieces[at]);
 }

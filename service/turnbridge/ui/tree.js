@@ -33,12 +33,15 @@ export function layOut(turns) {
   return { nodes, rows, first: start.next };
 }
 
-export const flags = (turn) => [
-  turn.fork && badge("fork", "fork", words(turn.fork)),
-  turn.num_call_errors > 0 && badge("bad", "bad call"),
-  turn.finish_reason === "length" && badge("warn", "cut", "The reply reached its token limit."),
-  !turn.delivered && badge("warn", "undelivered", "Nobody has seen this reply, so exports leave it out."),
+/** What makes a turn worth a look. `why` is falsy for a turn without the flag. */
+export const FLAGS = [
+  { name: "fork", kind: "fork", why: (turn) => turn.fork && words(turn.fork) },
+  { name: "bad call", kind: "bad", why: (turn) => turn.num_call_errors && "A tool call is malformed or unknown." },
+  { name: "cut", kind: "warn", why: (turn) => turn.finish_reason === "length" && "The reply reached its token limit." },
+  { name: "undelivered", kind: "warn", why: (turn) => !turn.delivered && "Nobody saw it, so exports leave it out." },
 ];
+
+export const flags = (turn) => FLAGS.map(({ name, kind, why }) => why(turn) && badge(kind, name, why(turn)));
 
 export class TreePane {
   #rows;
