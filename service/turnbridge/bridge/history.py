@@ -5,7 +5,7 @@ from itertools import accumulate
 from msgspec import Struct
 
 from turnbridge.bridge.shortcuts import Position
-from turnbridge.chat import Message
+from turnbridge.chat import Message, Setup
 from turnbridge.rollout.history import Match, match_history
 from turnbridge.rollout.marks import Mark, SplitReasoning, digest, mark_messages
 from turnbridge.rollout.tree import Tree
@@ -22,8 +22,8 @@ class History(Struct, frozen=True):
     """The chain at the start, then after each message."""
 
     @classmethod
-    def read(cls, start: Position, messages: list[Message], split: SplitReasoning) -> "History":
-        marks = mark_messages(messages, start.calls, split)
+    def read(cls, start: Position, messages: list[Message], split: SplitReasoning, setup: Setup) -> "History":
+        marks = mark_messages(messages, start.calls, split, setup.tools)
         chains = accumulate(marks, lambda chain, mark: digest((chain, mark)), initial=start.chain)
         return cls(start, messages, start.pending + marks, list(chains))
 

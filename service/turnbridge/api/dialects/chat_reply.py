@@ -36,7 +36,7 @@ class ChatReply:
         self._head |= {"id": turn_ids[0], "object": "chat.completion.chunk"}
         if self._include_usage:
             self._head["usage"] = None
-        return b"".join(self._chunk(index, {"role": "assistant"}) for index in range(len(turn_ids)))
+        return b"".join(self._chunk(at, {"role": "assistant"}, turn_id=turn_id) for at, turn_id in enumerate(turn_ids))
 
     def delta(self, index: int, delta: TurnDelta) -> bytes:
         text = {"reasoning_content": delta.reasoning_content} if delta.reasoning_content else {}

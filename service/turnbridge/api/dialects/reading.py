@@ -96,7 +96,7 @@ class _Reader:
             start, before = root_position(toolkit.mark), [system] if system else []
 
         cost = self._size + _ITEM_COST * (len(items) + len(before))
-        history, num_items = await offload(cost, self._translate, dialect, start, before, items)
+        history, num_items = await offload(cost, self._translate, dialect, toolkit.setup, start, before, items)
         match = history.match(self._rollout.tree)
         if self._hit and not history.is_settled_by(match):
             return None
@@ -146,7 +146,7 @@ class _Reader:
         return toolkit
 
     def _translate(
-        self, dialect: Dialect, start: Position, before: list[Message], items: list[Raw]
+        self, dialect: Dialect, setup: Setup, start: Position, before: list[Message], items: list[Raw]
     ) -> tuple[History, list[int]]:
         field, renderer = dialect.history_field, self._bridge.renderer
         sent = (
@@ -166,7 +166,7 @@ class _Reader:
             raise InvalidRequest(f"{field} must hold at least one message.", field)
         self._intake.check_count(len(lines), field)
         messages = [message for message, _ in lines]
-        return History.read(start, messages, renderer.split_reasoning), [end for _, end in lines]
+        return History.read(start, messages, renderer.split_reasoning, setup), [end for _, end in lines]
 
     def _asks(self, dialect: Dialect, toolkit: Toolkit, history: History, match: Match) -> list[Ask]:
         sampling, forced_call = steer(dialect, toolkit)
