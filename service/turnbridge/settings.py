@@ -28,7 +28,7 @@ class Settings(BaseSettings):
     )
 
     model: str = Field(description="A Hub name or a folder.")
-    profile: Path | None = Field(None, description="A model profile to use in place of the built-in one.")
+    profile: Path | None = Field(None, description="A model profile, laid over the built-in ones.")
     chat_template: Path | None = Field(None, description="A Jinja chat template to use in place of the model's.")
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
