@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from tests.support.fake_engine import Routing
 from tests.support.media import data_url, image, image_part, user
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact, refused
 from tests.support.service import eventually, routing_of
@@ -303,3 +304,12 @@ async def test_integers_beyond_64_bits_are_kept(api):
     assert (sample["tools"], sample["metadata"]) == ([tool], {"uuid": wide})
     async with api.http.get(f"/rollouts/{rollout}/samples", headers={"Accept": "application/msgpack"}) as response:
         assert msgspec.msgpack.decode(await response.read())["samples"][0]["metadata"] == {"uuid": str(wide)}
+
+
+async def test_a_large_export_of_rows_that_are_no_multiple_of_three_bytes(start, engine):
+    engine.options.routing = Routing(61, 8, 256)
+    api = await start()
+    rollout, turn = await api.create(), None
+    for count in (1500, 1, 1001, 2, 700):
+        turn = await api.turn(rollout, turn, "word " * count)
+    assert_exact((await api.samples(rollout))[0], engine.completed[-1], engine)

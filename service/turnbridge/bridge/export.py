@@ -5,12 +5,13 @@ from functools import cache
 
 from turnbridge.bridge.live import LiveRollout
 from turnbridge.media.outgoing import chat_message, hash_url
-from turnbridge.rollout.flatten import flatten, is_trainable, media_span, outline
-from turnbridge.rollout.records import TurnRecord
+from turnbridge.rollout.flatten import StoredTurn, flatten, is_trainable, media_span, outline
+from turnbridge.rollout.records import RowLayout, TurnRecord
+from turnbridge.rollout.routing import joined_layout, widened
 from turnbridge.rollout.tree import Node
 from turnbridge.store import Store
 from turnbridge.wire.rollouts import SamplesQuery, TurnSummary
-from turnbridge.wire.tokens import Sample
+from turnbridge.wire.tokens import RoutedExperts, Sample
 
 
 class Exporter:
@@ -34,8 +35,19 @@ class Exporter:
     def url(self, media_hash: str) -> str:
         return self._store.files.read_media(media_hash).url.decode()
 
-    def samples(self) -> Iterator[Sample]:
-        return map(self._sample, self._paths)
+    def samples(self) -> Iterator[tuple[Sample, Iterator[bytes | memoryview]]]:
+        """Each sample without its routing's data, which follows a turn at a time and is never whole in memory."""
+        for path in self._paths:
+            records = self._store.records(self._rollout.row, path)
+            layouts = [(node, record.tokens.rows) for node, record in zip(path, records, strict=True)]
+            pieces = [(node, rows) for node, rows in layouts if rows and self._options.routed_experts]
+            whole = joined_layout([rows for _, rows in pieces]) if pieces else None
+            yield self._sample(records, whole), self._routing(pieces, whole.dtype) if whole else iter(())
+
+    def _routing(self, pieces: list[tuple[Node, RowLayout]], dtype: str) -> Iterator[bytes | memoryview]:
+        for node, rows in pieces:
+            (data,) = self._store.files.read(self._rollout.id, [node.routing])
+            yield widened(data, rows.dtype, dtype)
 
     def _trains(self, record: TurnRecord) -> bool:
         """A turn that several samples share trains in the first."""
@@ -43,18 +55,19 @@ class Exporter:
         self._trained.add(record.id)
         return is_first and is_trainable(record, self._rollout.options.train_constrained)
 
-    def _sample(self, path: list[Node]) -> Sample:
+    def _sample(self, records: list[TurnRecord], rows: RowLayout | None) -> Sample:
         rollout, options = self._rollout, self._options
-        turns = self._store.turns(rollout.row, path, routing=options.routed_experts)
-        records = [turn.record for turn in turns]
         self.media_hashes |= {item.hash: None for record in records for item in record.tokens.media}
         url, by_hash = cache(self.url), options.media == "table"
         messages = (message for record in records for message in (*record.messages, record.reply))
         is_raw = any(record.logprobs_mode == "raw_logprobs" for record in records)
+        tokens = flatten(list(map(StoredTurn, records)), self._trains, (lambda _: None) if by_hash else url)
+        if rows:
+            tokens["routed_experts"] = RoutedExperts(b"", rows.shape, rows.dtype, rows.start)
         return Sample(
-            **flatten(turns, self._trains, (lambda _: None) if by_hash else url),
+            **tokens,
             rollout=rollout.id,
-            turns=[node.id for node in path],
+            turns=[record.id for record in records],
             finish_reason=records[-1].finish_reason,
             logprobs_mode="raw_logprobs" if is_raw else "processed_logprobs",
             mm_token_type_id_map=self._type_ids,

@@ -173,7 +173,7 @@ class Pipeline:
         async with rollout.lock:
             flight.is_storing = True
             new_media = [file for file in media if not store.index.has_media(file.hash)]
-            cost = HEAVY if self._settings.fsync else ask.size + len(turn.routing)
+            cost = HEAVY if self._settings.fsync else ask.size + len(turn.routing or b"")
             written = await offload(cost, store.write, rollout.row, rollout.tree.end, turn, new_media)
             extents = (written.record, written.routing)
             node = Node(record.id, record.parent, flight.place, marks, record.fork, ask.key, ask.fingerprint, *extents)

@@ -62,7 +62,7 @@ async def turn_view(rollout: LiveRollout, turn_id: str, store: Store, renderer: 
     num_before = max(sum(len(above.marks) for above in tree.path(node.parent)) - 1, 0)
 
     def read() -> TurnView:
-        stored, *others = store.turns(rollout.row, [node, *rivals], routing=False)
+        stored, *others = map(StoredTurn, store.records(rollout.row, [node, *rivals]))
         record, turn = stored.record, wire_turn(stored, rollout.options.train_constrained)
         return TurnView(
             turn=turn_summary(record, delivered=delivered),

@@ -18,7 +18,8 @@ from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, RoutedExperts
 
 class StoredTurn(Struct, frozen=True):
     record: TurnRecord
-    routing: bytes | memoryview
+    routing: bytes | memoryview | None = None
+    """None leaves it out."""
 
 
 def is_trainable(record: TurnRecord, train_constrained: bool | None) -> bool:
@@ -76,7 +77,8 @@ def _token_types(media: list[PlacedMedia], start: int, size: int) -> Bytes:
 
 
 def _routed_experts(turns: Sequence[StoredTurn]) -> RoutedExperts | None:
-    pieces = [Rows(t.routing, rows.shape, rows.dtype, rows.start) for t in turns if (rows := t.record.tokens.rows)]
+    layouts = ((turn.routing, turn.record.tokens.rows) for turn in turns)
+    pieces = [Rows(data, rows.shape, rows.dtype, rows.start) for data, rows in layouts if rows and data is not None]
     if not pieces:
         return None
     joined = join_rows(pieces)

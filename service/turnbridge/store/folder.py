@@ -20,6 +20,7 @@ CREATE TABLE rollouts (
     finished INTEGER NOT NULL DEFAULT 0, reward REAL, "group" TEXT, metadata TEXT NOT NULL,
     num_turns INTEGER NOT NULL DEFAULT 0, size INTEGER NOT NULL DEFAULT 0
 );
+CREATE INDEX rollouts_by_group ON rollouts ("group") WHERE "group" IS NOT NULL;
 CREATE TABLE options (rollout INTEGER PRIMARY KEY, json BLOB NOT NULL);
 CREATE TABLE turns (
     rollout INTEGER NOT NULL, offset INTEGER NOT NULL, delivered INTEGER NOT NULL, node BLOB NOT NULL,

@@ -31,7 +31,9 @@ def _encode_record(record: TurnRecord) -> bytes:
 
 
 def _decode_record(data: bytes) -> TurnRecord:
-    return (msgspec.json if data.startswith(b"{") else msgspec.msgpack).decode(data, type=TurnRecord)
+    if data.startswith(b"{"):
+        return msgspec.json.decode(data, type=TurnRecord)
+    return msgspec.msgpack.decode(data, type=TurnRecord)
 
 
 @contextmanager
@@ -112,7 +114,7 @@ class Store:
         """The slow half of storing a turn. Only one `write` and `commit` of a rollout may be under way."""
         staged: dict[str, Path] = {}
         with self._undone_on_error(rollout, offset, staged):
-            record, routing = self.files.append(rollout.id, offset, (_encode_record(turn.record), turn.routing))
+            record, routing = self.files.append(rollout.id, offset, (_encode_record(turn.record), turn.routing or b""))
             for file in new_media:
                 staged[file.hash] = self.files.stage_media(file)
         return Written(record, routing, staged)
@@ -172,9 +174,6 @@ class Store:
         extents = [node.record for node in nodes]
         return list(map(_decode_record, self.files.read(rollout.id, extents))) if nodes else []
 
-    def turns(self, rollout: RolloutRow, nodes: Sequence[Node], *, routing: bool = True) -> list[StoredTurn]:
-        records = self.records(rollout, nodes)
-        if not routing:
-            bare = msgspec.structs.replace
-            return [StoredTurn(bare(record, tokens=bare(record.tokens, rows=None)), b"") for record in records]
-        return list(map(StoredTurn, records, self.files.read(rollout.id, [node.routing for node in nodes])))
+    def turns(self, rollout: RolloutRow, nodes: Sequence[Node]) -> list[StoredTurn]:
+        routing = self.files.read(rollout.id, [node.routing for node in nodes])
+        return list(map(StoredTurn, self.records(rollout, nodes), routing))

@@ -1,14 +1,19 @@
 """Turns and samples: what a trainer learns from."""
 
-from typing import Any, Literal
+import math
+import secrets
+from typing import Any, Literal, Self
 
+import numpy as np
 import pybase64
-from msgspec import Raw, Struct, structs
+from msgspec import Struct, structs
 
 from turnbridge.chat import Modality
 from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints, to_json, to_msgpack
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Sampling
+
+_HOLE = secrets.token_bytes(18)
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs"]
@@ -83,12 +88,18 @@ class Tokens(Struct, frozen=True, kw_only=True):
     sampling_mask: SamplingMask | None
     weight_versions: list[WeightVersion]
 
+    def json_around_routing(self) -> tuple[bytes, bytes]:
+        """Routing is most of the bytes, so it is written apart: in base64, between these two."""
+        head, _, rest = to_json(self._with_hole()).partition(pybase64.b64encode(_HOLE))
+        return head, rest
+
     def to_json(self) -> bytes:
-        if self.routed_experts is None:
-            return to_json(self)
-        # Routing is most of the bytes, and pybase64 encodes it many times faster than msgspec.
-        data = Raw(b'"%s"' % pybase64.b64encode(self.routed_experts.data))
-        return to_json(structs.replace(self, routed_experts=structs.replace(self.routed_experts, data=data)))
+        head, rest = self.json_around_routing()
+        return b"".join((head, pybase64.b64encode(self.routed_experts.data), rest)) if self.routed_experts else head
+
+    def _with_hole(self) -> Self:
+        rows = self.routed_experts
+        return structs.replace(self, routed_experts=structs.replace(rows, data=_HOLE)) if rows else self
 
 
 class PromptTokensDetails(Struct, frozen=True):
@@ -159,8 +170,13 @@ class Sample(Tokens, frozen=True, kw_only=True):
     messages: list[ChatMessage] | None
     """With `messages=true`."""
 
-    def to_msgpack(self) -> bytes:
-        return to_msgpack(structs.replace(self, metadata=_packable(self.metadata), tools=_packable(self.tools)))
+    def msgpack_around_routing(self) -> tuple[bytes, bytes]:
+        """The routing's raw bytes go between these two."""
+        packable = structs.replace(self._with_hole(), metadata=_packable(self.metadata), tools=_packable(self.tools))
+        head, _, rest = to_msgpack(packable).partition(to_msgpack(_HOLE))
+        if rows := self.routed_experts:
+            head += b"\xc6" + (math.prod(rows.shape) * np.dtype(rows.dtype).itemsize).to_bytes(4)  # a bin 32 header
+        return head, rest
 
 
 def _packable(value: Any) -> Any:
