@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from turnbridge.errors import Overloaded
+from turnbridge.pacing import Pacer
 from turnbridge.settings import Settings
 
 _ROLLOUT_SHARE = 4
@@ -47,6 +48,7 @@ class Admission:
         self.all = _Pool(settings.max_requests, settings.max_bytes_in_flight)
         self.is_idle = asyncio.Event()
         self.is_idle.set()
+        self.pacer = Pacer()
         self._max_body = settings.max_body_bytes
         self._shares: dict[str, _Pool] = {}
 

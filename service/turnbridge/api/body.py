@@ -8,7 +8,7 @@ from typing import TypeVar
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from turnbridge.api.admission import TICKET
+from turnbridge.api.admission import ADMISSION, TICKET
 from turnbridge.api.routes import BRIDGE
 from turnbridge.errors import InvalidRequest, TooLarge
 from turnbridge.limits import check_breadth, decode_json
@@ -44,6 +44,7 @@ async def read_body(request: web.Request) -> bytes:
     except (web.RequestPayloadError, HttpProcessingError) as error:
         raise InvalidRequest("The body does not fit its Content-Encoding or its length.") from error
     request[RECEIVED] = time.perf_counter()
+    await request.app[ADMISSION].pacer.wait()
     body = b"".join(pieces).removeprefix(b"\xef\xbb\xbf")  # editors on Windows start a file with this mark
     check_breadth(body, settings)
     return body

@@ -10,10 +10,14 @@ from turnbridge.engine.http import GENERATE, EngineHttp, Unreachable, read_event
 from turnbridge.engine.media_cache import SentMedia
 from turnbridge.engine.wire import Refusal, content_part, read_chunk, request_body
 from turnbridge.metrics import Metrics
+from turnbridge.pacing import Pacer
 from turnbridge.render import Renderer
 from turnbridge.rollout.exchange import Chunk, EngineFacts, Query
 from turnbridge.settings import Settings
 from turnbridge.wire.rollouts import RolloutOptions
+
+_LARGE_EVENT = 4096
+"""More than a few tokens: the prompt or the routing."""
 
 
 class Caller(Struct, frozen=True):
@@ -34,6 +38,7 @@ class Engine:
         self.http = EngineHttp(url, settings.engine_api_key)
         self._metrics = metrics
         self._sent = SentMedia(0)
+        self._calls, self._answers = Pacer(), Pacer()
 
     async def close(self) -> None:
         await self.health.close()
@@ -43,6 +48,7 @@ class Engine:
         self, query: Query, facts: EngineFacts, caller: Caller, receive: Callable[[Chunk], None], *, with_data: bool
     ) -> None:
         """Raises `Refusal` or `Unreachable`. `with_data` sends every file, cached or not."""
+        await self._calls.wait()  # after a pause, all held turns come at once
         if self._sent.epoch != self.health.epoch:
             self._sent = SentMedia(self.health.epoch)
         sent = self._sent
@@ -83,10 +89,13 @@ class Engine:
         parts.clear()
         async with self.http.open(GENERATE, body, _headers(facts, caller)) as response:
             if not caller.stream:
+                await self._answers.wait()
                 receive(read_chunk(await response.read(), query.expected))
                 return
             has_ended = False
             async for event in read_events(response):
+                if len(event) > _LARGE_EVENT:
+                    await self._answers.wait()
                 chunk = read_chunk(event, query.expected)
                 has_ended |= chunk.finish_reason is not None
                 receive(chunk)

@@ -13,7 +13,6 @@ from turnbridge.payload import JsonBody
 
 GENERATE = "/inference/v1/generate"
 _KEEPALIVE = 3  # seconds; vLLM closes idle connections after 5
-_READ_BUFFER = 2**22
 
 
 class Unreachable(Exception):
@@ -52,7 +51,7 @@ class EngineHttp:
             skip_auto_headers=("Accept-Encoding",),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-            read_bufsize=_READ_BUFFER,
+            read_bufsize=2**16,  # an answer that waits its turn stays in the kernel
         )
 
     @property
