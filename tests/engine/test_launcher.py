@@ -130,6 +130,10 @@ async def test_routed_experts_are_asked_for_where_vllm_can_give_them(program, co
             ": pydantic_core.ValidationError: 1 validation error for Config Value error, too long",
         ),
         ("usage: vllm\nvllm serve: error: unrecognized arguments", ": vllm serve: error: unrecognized arguments"),
+        (
+            "(APIServer pid=6) ZeroDivisionError: in a request\n(APIServer pid=6) EngineDeadError: See stack trace",
+            ": EngineDeadError: See stack trace",
+        ),
         ("no reason", ": no reason"),
         ("", ""),
     ],
@@ -139,6 +143,15 @@ async def test_an_exit_is_reported_with_its_cause(program, caplog, output, cause
     async with started(program(f"print({output!r}, file=sys.stderr); sys.exit(3)")) as child:
         assert await child.wait() == f"vLLM exited with status 3{cause}"
     assert caplog.messages[1:] == output.splitlines()
+
+
+async def test_media_and_the_users_flags_stay_out_of_the_log(program, caplog):
+    caplog.set_level(logging.INFO, "turnbridge.engine.child")
+    command = program("print('ValueError: bad', bytes(range(256)) * 99, 'QUJD' * 99)")
+    async with started(command, engine_args=["--hf-token", "secret"]) as child:
+        assert len(await child.wait()) < 100
+    assert len(caplog.messages[1]) < 100
+    assert "secret" not in caplog.text
 
 
 async def test_a_killed_child_is_noticed_while_its_worker_lives(program):

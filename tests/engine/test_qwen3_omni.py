@@ -97,6 +97,24 @@ async def test_a_tool_result_can_hold_every_modality(api):
     assert_media(sample, ("audio", HIGH), ("image", RED), ("video", video))
 
 
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        audio_part(LOW[:30] + b"x" * 3000),
+        audio_part(media.audio(format="flac")[:1000]),
+        audio_part(media.audio(format="ogg")[:1000]),
+        audio_part(media.audio(seconds=0.001)),
+        video_part(media.video()[:900]),
+        video_part(media.video(frames=1)),
+        image_part(media.image(size=(1, 900))),
+    ],
+    ids=["wav header", "cut flac", "cut ogg", "too short", "cut mp4", "one frame", "too thin"],
+)
+async def test_a_file_that_the_engine_cannot_use_is_named(api, damaged):
+    with refused(400, "invalid_media", "messages[0].content[1]"):
+        await api.turn(await api.create(), None, [user("Here:", damaged)], **SHORT)
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_sampling_masks_are_the_ids_that_logprobs_are_normalised_over(api, vllm, streamed):
     sampling = {"max_tokens": 6, "top_k": 4, "seed": 3}

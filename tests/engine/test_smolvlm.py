@@ -16,7 +16,8 @@ from tests.support.service import service_process
 
 
 async def test_it_names_the_colour_of_each_new_image(smolvlm_engine, tmp_path):
-    colours = ["blue", "yellow", "red"]
+    # On some other sequences this small model repeats its last answer, through vLLM's own chat route as well.
+    colours = ["red", "blue", "green"]
     images = [media.image(colour, (256, 256)) for colour in colours]
     tails = [media.user(media.image_part(data), "What colour is this image? Answer with one word.") for data in images]
     async with served(smolvlm_engine, tmp_path) as api, Vllm(smolvlm_engine.url) as vllm:

@@ -83,7 +83,11 @@ class Reply:
 class Vllm:
     def __init__(self, url, api_key=None):
         self.url = url
-        self.session = aiohttp.ClientSession(url, headers={"authorization": f"Bearer {api_key}"} if api_key else {})
+        self.session = aiohttp.ClientSession(
+            url,
+            headers={"authorization": f"Bearer {api_key}"} if api_key else {},
+            connector=aiohttp.TCPConnector(force_close=True),  # after a 500, vLLM closes the connection unannounced
+        )
 
     async def __aenter__(self):
         return self

@@ -15,16 +15,21 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
+from turnbridge.engine.refusals import without_media
 from turnbridge.errors import StartupError
 from turnbridge.settings import Settings
 
 logger = logging.getLogger("turnbridge.engine.child")
 
 STOP_TIMEOUT = 20.0
+_CAUSE_SECONDS = 120  # output from longer before an exit does not explain it
 
 # Leads the child's process group, and reads a pipe that only the service holds. However the service ends, the pipe
 # closes and the whole group goes with it, vLLM's workers included. $1 is the socket's folder.
@@ -39,9 +44,15 @@ _OWNED_FLAGS = {
 _TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 
-_LOG_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) ?)?([A-Z]+ [\d-]+ [\d:]+ \[[^]]*\] ?)?")
+_LOG_LINE = re.compile(r"(?:\((?P<process>[^)]*pid=\d+)\) ?)?(?:[A-Z]+ [\d-]+ [\d:]+ \[[^]]*\] ?)?(?P<text>.*)")
 _ERROR = re.compile(r"[\w.]*(Error|Exception): |[\w .]+: error: ")
 _POINTS_ELSEWHERE = re.compile(r"See (root cause|stack trace)")
+
+
+class _Line(Struct, frozen=True):
+    time: float
+    process: str | None
+    text: str
 
 
 class ChildEngine:
@@ -51,7 +62,7 @@ class ChildEngine:
         self.url = ""
         self._settings = settings
         self._command = [_find_program(settings.engine_command), "serve", settings.model, *_flags(settings, config)]
-        self._output: collections.deque[str] = collections.deque(maxlen=500)
+        self._output: collections.deque[_Line] = collections.deque(maxlen=500)
         self._exited: concurrent.futures.Future[str] = concurrent.futures.Future()
         self._folder = ""
         self._watchdog: subprocess.Popen[bytes] | None = None
@@ -59,8 +70,8 @@ class ChildEngine:
 
     async def start(self) -> None:
         """Start the child. It answers at `url` only once it has loaded the model."""
-        command = [*self._command, *self._choose_address(), *self._settings.engine_args]
-        logger.info("starting %s", shlex.join(command))
+        command = [*self._command, *self._choose_address()]
+        logger.info("starting %s", shlex.join(command))  # without the user's flags, which may hold a token
         # A process group of their own keeps a terminal's Ctrl-C from them, so that admitted turns can finish.
         self._watchdog = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHDOG, "turnbridge-watchdog", self._folder],
@@ -71,7 +82,7 @@ class ChildEngine:
         )
         try:
             self._child = subprocess.Popen(
-                command,
+                [*command, *self._settings.engine_args],
                 env=_environment(self._settings),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -133,9 +144,9 @@ class ChildEngine:
         assert child.stdout
         with child.stdout as lines:
             for line in lines:
-                if text := _LOG_PREFIX.sub("", line).rstrip():
-                    self._output.append(text)
-                    logger.info("%s", line.rstrip())
+                if (parts := _LOG_LINE.match(without_media(line).rstrip())) and parts["text"]:
+                    self._output.append(_Line(time.monotonic(), parts["process"], parts["text"]))
+                    logger.info("%s", parts[0])
 
 
 def _find_program(command: str | None) -> str:
@@ -205,16 +216,22 @@ def _environment(settings: Settings) -> dict[str, str]:
     }
 
 
-def _describe_exit(status: int, output: Iterable[str]) -> str:
+def _describe_exit(status: int, output: Iterable[_Line]) -> str:
     if status < 0:
         hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
         return f"vLLM was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
-    lines = list(output)
-    errors = [index for index, line in enumerate(lines) if _ERROR.match(line) and not _POINTS_ELSEWHERE.search(line)]
-    if errors:
-        # pydantic gives the reason on the lines after its count of errors.
-        first = errors[-1]
-        cause = lines[first : first + (3 if "validation error" in lines[first] else 1)]
-    else:
-        cause = lines[-3:]
-    return ": ".join([f"vLLM exited with status {status}", *([" ".join(map(str.strip, cause))] if cause else [])])
+    since = time.monotonic() - _CAUSE_SECONDS
+    cause = " ".join(line.text.strip() for line in _cause([line for line in output if line.time > since]))
+    return f"vLLM exited with status {status}" + (f": {cause}" if cause else "")
+
+
+def _cause(lines: list[_Line]) -> list[_Line]:
+    errors = [index for index, line in enumerate(lines) if _ERROR.match(line.text)]
+    if not errors:
+        return lines[-3:]
+    last = errors[-1]
+    if _POINTS_ELSEWHERE.search(lines[last].text):
+        # The API server's own earlier errors are those of single requests.
+        last = next((index for index in reversed(errors) if lines[index].process != lines[last].process), last)
+    # pydantic gives the reason on the lines after its count of errors.
+    return lines[last : last + (3 if "validation error" in lines[last].text else 1)]

@@ -22,8 +22,11 @@ UNREACHABLE = (502, 504)
 
 _OVERLONG = re.compile(r"The decoder prompt \(length|maximum context length")
 _ITEM_LIMIT = re.compile(r"At most (\d+) (image|audio|video)")
+_PROCESSOR = re.compile(r"Failed to apply \w+Processor")  # it goes on to list arguments such as add_special_tokens
 _SAMPLING = re.compile(r"stop|bad_words|logit_bias|token.ids|grammar|schema|structur|regex|_tokens|priority", re.I)
-_PAYLOAD = re.compile(r"b(['\"]).{64,}?(?<!\\)\1|[A-Za-z0-9+/=]{128,}|(?:\\x[0-9a-f]{2}\S{0,8}){4,}", re.DOTALL)
+_PAYLOAD = re.compile(
+    r"\bb(['\"]).{64,}?(?:(?<!\\)\1|\Z)|[A-Za-z0-9+/=]{128,}|(?:\\x[0-9a-f]{2}\S{0,8}){4,}", re.DOTALL
+)
 _ADVICE = {
     401: "Set engine_api_key to the engine's key.",
     403: "Start vLLM with --enable-scale-out.",
@@ -31,9 +34,13 @@ _ADVICE = {
 }
 
 
-def _quote(error: Refusal) -> str:
+def without_media(text: str) -> str:
     """vLLM's messages can hold a media file, which belongs in no error and no log."""
-    return _PAYLOAD.sub("...", error.message[:4096])[:400].strip() or "(no message)"
+    return _PAYLOAD.sub("...", text[:4096])
+
+
+def _quote(error: Refusal) -> str:
+    return without_media(error.message)[:400].strip() or "(no message)"
 
 
 def explain(error: Exception) -> str:
@@ -48,8 +55,9 @@ def blame(error: Refusal, new_media: Sequence[Attachment], adapter: str | None) 
         return InvalidRequest(f"The engine has no adapter named {adapter!r}.", "adapter")
     if error.status in (400, 422):
         return _bad_request(error, new_media)
-    if error.status == 500 and any(item.modality == "video" for item in new_media):
-        return _bad_media(error, [item for item in new_media if item.modality == "video"])
+    # vLLM lets its audio and video decoders' exceptions through as a 500.
+    if error.status == 500 and (suspects := [item for item in new_media if item.modality != "image"]):
+        return _bad_media(error, suspects)
     return (EngineGlitch if error.status >= 500 else EngineError)(explain(error))
 
 
@@ -61,7 +69,7 @@ def _bad_request(error: Refusal, new_media: Sequence[Attachment]) -> BridgeError
     if limit := _ITEM_LIMIT.search(error.message):
         origin = next((item.origin for item in reversed(new_media) if item.modality == limit[2]), "messages")
         return UnsupportedContent(f"The engine's --limit-mm-per-prompt allows {limit[1]} of {limit[2]}.", origin)
-    if new_media and not _SAMPLING.search(_quote(error)):
+    if new_media and (_PROCESSOR.match(error.message) or not _SAMPLING.search(_quote(error))):
         return _bad_media(error, new_media)
     return InvalidRequest(f"The engine refused the request: {_quote(error)}", "sampling")
 
