@@ -238,7 +238,7 @@ async def test_the_key_and_url_can_come_from_the_environment(start, monkeypatch)
     with pytest.raises(errors.Unauthorized):
         await AsyncClient(api.url).create()
     monkeypatch.setenv("TURNBRIDGE_URL", api.url.removeprefix("http://") + "/")
-    monkeypatch.setenv("TURNBRIDGE_API_KEY", "operator")
+    monkeypatch.setenv("TURNBRIDGE_API_KEY", "operator\n")
     assert (await AsyncClient().create()).base_url.startswith(api.url)
 
 

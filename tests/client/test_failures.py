@@ -94,7 +94,9 @@ async def test_listing_walks_the_replicas_behind_the_proxy(proxied, faults):
     assert [summary.id async for summary in proxied.rollouts(page_size=2)] == ids * 2
 
 
-@pytest.mark.parametrize("fault", [answer(200, "<html>"), answer(404, "Not Found"), answer(418, error("teapot"))])
+@pytest.mark.parametrize(
+    "fault", [answer(200, "<html>"), answer(301, ""), answer(404, "Not Found"), answer(418, error("teapot"))]
+)
 async def test_a_reply_from_something_else_is_named(proxied, faults, fault):
     faults.append(fault)
     with pytest.raises(UnexpectedReply):

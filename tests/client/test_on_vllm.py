@@ -105,7 +105,7 @@ def weights_restored(vl_engine, blocking):
 
 
 def test_grpo_learns_and_the_trainer_agrees_with_the_sampler(vl_engine, url, weights_restored, tmp_path):
-    flags = ("--url", url, "--engine-url", vl_engine.url, "--steps", "12")
+    flags = ("--url", url, "--engine-url", vl_engine.url, "--steps", "12", "--learning-rate", "1e-3")
     output = run(ENGINE_PYTHON, EXAMPLES / "grpo/train.py", vl_engine.model, *flags, PYTHONPATH=str(ROOT / "service"))
     lines = [json.loads(line) for line in output.splitlines()]
     assert [line["versions"] for line in lines] == [[str(step)] for step in range(12)]

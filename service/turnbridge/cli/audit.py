@@ -16,8 +16,12 @@ def audit(
     rollout: Annotated[str, typer.Argument(help="A rollout's id.", metavar="ROLLOUT")],
     url: Annotated[str | None, typer.Option(help="The service. [TURNBRIDGE_URL, or http://127.0.0.1:8400]")] = None,
     api_key: Annotated[str | None, typer.Option(help="The operator's key. [TURNBRIDGE_API_KEY]")] = None,
-    leaf: Annotated[list[str] | None, typer.Option(help="Only the branch that ends at this turn. Repeatable.")] = None,
-    max_gap: Annotated[float | None, typer.Option(min=0, help="Also fail if a logprob differs by more.")] = None,
+    leaf: Annotated[
+        list[str] | None, typer.Option(metavar="TURN", help="Only the branch to this turn. Repeatable.")
+    ] = None,
+    max_gap: Annotated[
+        float | None, typer.Option(min=0, metavar="NATS", help="Fail if a logprob differs by more.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Send a rollout's samples through the engine again, and compare tokens, logprobs and routing.

@@ -107,17 +107,16 @@ async def _holding(session: aiohttp.ClientSession) -> AsyncGenerator[None]:
 
 
 class _Retries:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self) -> None:
         self.count = 0
-        self._seconds = seconds
-        self._deadline = 0.0
+        self._since = 0.0
         self._num_glitches = 0
 
-    async def wait_or_raise(self, error: BridgeError) -> None:
+    async def wait_or_raise(self, error: BridgeError, seconds: float) -> None:
         """The time counts from the first failure, since the attempt before it may have been long."""
-        self._deadline = self._deadline or time.monotonic() + self._seconds
+        self._since = self._since or time.monotonic()
         self._num_glitches += isinstance(error, EngineGlitch)
-        left = self._deadline - time.monotonic()
+        left = self._since + seconds - time.monotonic()
         if not error.retryable or left <= 0 or self._num_glitches > _MAX_GLITCHES:
             raise error
         self.count += 1
@@ -134,7 +133,7 @@ class Transport:
         self.url = URL(url if "://" in url else f"http://{url}")
         if self.url.scheme not in ("http", "https") or not self.url.host:
             raise ValueError(f"{url!r} is not the URL of a service, such as http://127.0.0.1:8400")
-        self._api_key = api_key
+        self._api_key = api_key and api_key.strip()  # as read from a file
         self._retry_for = retry_for
         self._has_answered = False
         self._sessions: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncGenerator[None]]] = {}
@@ -169,36 +168,39 @@ class Transport:
         if any(step in ("", ".", "..") or "/" in step for step in request.path):
             raise RolloutNotFound(f"There is no rollout {request.path[1]!r}.")
         url, session = self.url.joinpath(*request.path).with_query(request.query), await self._session()
+        body = request.body and JsonBody(request.body)
         try:
             async with session.request(
-                request.method, url, data=request.body and JsonBody(request.body), headers=request.headers
+                request.method, url, data=body, headers=request.headers, allow_redirects=False
             ) as response:
                 self._has_answered = True
-                if not response.ok:
+                if response.status >= 300:
                     should_retry = response.headers.get("x-should-retry") == "true"
                     raise read_error(response.status, await response.read(), should_retry=should_retry)
                 yield response
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise ConnectionFailed(f"No reply from {self.url.origin()}: {error or type(error).__name__}") from error
+            raise ConnectionFailed(
+                f"No reply from {self.url.origin()}: {str(error) or type(error).__name__}"
+            ) from error
 
-    def _retries(self) -> _Retries:
-        return _Retries(self._retry_for if self._has_answered else min(self._retry_for, _FIRST_CONTACT))
+    @property
+    def _patience(self) -> float:
+        return self._retry_for if self._has_answered else min(self._retry_for, _FIRST_CONTACT)
 
     async def fetch(self, request: Request) -> bytes:
-        retries = None
+        retries = _Retries()
         while True:
             try:
                 async with self.open(request) as response:
                     return await response.read()
             except BridgeError as error:
-                if retries and request.method == "DELETE" and isinstance(error, RolloutNotFound):
+                if retries.count and request.method == "DELETE" and isinstance(error, RolloutNotFound):
                     return b""  # an attempt whose reply was lost deleted it
-                retries = retries or self._retries()
-                await retries.wait_or_raise(error)
+                await retries.wait_or_raise(error, self._patience)
 
     async def events(self, request: Request) -> AsyncGenerator[tuple[bytes, bytes]]:
         """Server-sent events as (name, data). Once one is out there is no retry, which might sample another reply."""
-        retries, has_begun = None, False
+        retries, has_begun = _Retries(), False
         while True:
             try:
                 async with self.open(request) as response:
@@ -215,8 +217,7 @@ class Transport:
             except BridgeError as error:
                 if has_begun:
                     raise
-                retries = retries or self._retries()
-                await retries.wait_or_raise(error)
+                await retries.wait_or_raise(error, self._patience)
 
 
 async def _read_events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[bytes, bytes]]:
