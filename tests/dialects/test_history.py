@@ -1,7 +1,11 @@
 """No respelling of a history forks, any real edit does, and what a harness resends is not read again."""
 
+import asyncio
+import gc
+import io
 import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -9,6 +13,7 @@ from tests.dialects.harnesses import HARNESSES, Chat, call_text
 from tests.dialects.spellings import Said, Speller, tool
 from tests.support.media import image, noise_image
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact
+from tests.support.service import eventually
 from turnbridge.api.dialects import reading
 
 TEXTS = ("Yes.", 'Naïve 🏔 "quotes" \\ and\nlines', '],{"messages": [', "")
@@ -109,7 +114,7 @@ async def test_any_real_edit_forks_at_the_last_turn_that_matches(api, engine, ki
     assert await api.metric('forks_total{reason="system_changed"}') == 5
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 4, 9])
 async def test_the_parent_is_the_newest_of_the_deepest_turns_in_any_tree(api, engine, kind, seed):
     rng = random.Random(seed)
     episode = Episode(api, engine, await api.create(), Speller(rng, [kind], drops_reasoning=False))
@@ -164,7 +169,6 @@ def num_read(monkeypatch):
     counts, transcribe = [], reading.transcribe
 
     def counting(lines, **options):
-        lines = list(lines)
         counts.append(len(lines))
         return transcribe(lines, **options)
 
@@ -184,6 +188,32 @@ async def test_only_the_end_of_a_long_history_is_read(api, engine, kind, num_rea
         harness.result((await harness.ask()).calls[0][0], noise_image(step, (8, 8)))
     assert num_read[4:] == [5 if markers else 2] * 16
     assert len(await harness.samples()) == 1
+
+
+@pytest.mark.parametrize("is_known", [False, True])
+async def test_a_waiting_turn_holds_none_of_its_body(api, engine, kind, is_known):
+    harness = await kind.open(api, system="Be brief.", tools=[WEATHER])
+    await harness.say(noise_image(0, (900, 900))).ask()
+    body = json.dumps(harness.say("And?").body(), indent=1).encode()
+    if is_known:
+        await api.call("POST", harness.url, data=io.BytesIO(body))
+
+    def num_held():
+        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/turnbridge/*")]).traces
+        return sum(trace.size for trace in traces)
+
+    engine.hold()
+    gc.disable()  # a cycle would hold the body until some later collection
+    tracemalloc.start()
+    try:
+        request = asyncio.create_task(api.call("POST", harness.url, data=io.BytesIO(body)))
+        await engine.until_held()
+        await eventually(lambda: num_held() < len(body) / 10)  # a worker thread lets go a moment after its result
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    engine.release()
+    await request
 
 
 async def test_the_same_bytes_elsewhere_in_a_body_are_not_its_history(api, engine):

@@ -1,6 +1,6 @@
 """Place a harness's messages in a rollout's tree, from the root or from where an earlier request got to."""
 
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from msgspec import Struct
 
@@ -30,9 +30,19 @@ class History(Struct, frozen=True):
     def match(self, tree: Tree) -> Match:
         return match_history(tree, self.marks, self.start.turn, self.start.offset)
 
-    def is_settled_by(self, match: Match) -> bool:
-        """Whether a match from a checkpoint stands. If not, another branch may hold more of the history."""
-        return match.fork is None and match.num_matched >= len(self.start.pending)
+    def is_settled_by(self, match: Match, tree: Tree) -> bool:
+        """Whether a match from a checkpoint is the one that a walk from the root would find.
+
+        With no reply left in the tail no turn can be deeper, so only a twin on another branch could be preferred.
+        """
+        if match.fork or match.num_matched < len(self.start.pending) or match.parent in tree.undelivered:
+            return False
+        if any(mark.role == "assistant" for mark in self.marks[match.num_matched :]):
+            return False
+        assert match.parent
+        reply, above = self.marks[match.num_matched - 1], tree.nodes[match.parent].parent
+        newer = takewhile(lambda node: node.id != match.parent, reversed(tree.nodes.values()))
+        return not any(node.parent != above and reply.repeats(node.marks[-1]) for node in newer)
 
     def tail(self, match: Match) -> list[Message]:
         return self.messages[max(match.num_matched - len(self.start.pending), 0) :]

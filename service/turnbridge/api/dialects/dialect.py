@@ -75,6 +75,8 @@ class Dialect(ABC):
     history_field: ClassVar[str]
     splits_replies: ClassVar[bool]
     """Whether assistant items in a row are one reply."""
+    takes_text: ClassVar[bool] = False
+    """Whether the history may be the text of one user message."""
     prefills: ClassVar[bool] = False
     """Whether an assistant message at the end asks for its own continuation."""
     parallel_field: ClassVar[str] = "parallel_tool_calls"

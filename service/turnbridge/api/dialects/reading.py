@@ -1,7 +1,6 @@
 """From a request with its whole history to the turn that it asks for."""
 
 from contextlib import suppress
-from itertools import chain
 
 import msgspec
 from aiohttp import web
@@ -98,7 +97,7 @@ class _Reader:
         cost = self._size + _ITEM_COST * (len(items) + len(before))
         history, num_items = await offload(cost, self._translate, dialect, toolkit.setup, start, before, items)
         match = history.match(self._rollout.tree)
-        if self._hit and not history.is_settled_by(match):
+        if self._hit and not history.is_settled_by(match, self._rollout.tree):
             return None
         asks = self._asks(dialect, toolkit, history, match)
         if not previous:
@@ -113,7 +112,7 @@ class _Reader:
         elif (fields := self._body.fields_after(self._hit, settings)) is None:
             return None
         items = fields.pop(field, None)
-        if isinstance(items, str) and field == "input":
+        if isinstance(items, str) and self._kind.takes_text:
             items = [Raw(msgspec.json.encode({"role": "user", "content": items}))]
         if not (isinstance(items, list) and items):
             raise InvalidRequest(f"{field} must be a list with at least one message.", field)
@@ -149,22 +148,17 @@ class _Reader:
         self, dialect: Dialect, setup: Setup, start: Position, before: list[Message], items: list[Raw]
     ) -> tuple[History, list[int]]:
         field, renderer = dialect.history_field, self._bridge.renderer
-        sent = (
-            (message, index + 1)
-            for index, item in enumerate(items)
-            for message in dialect.messages(item, self._origin(index), self._intake)
-        )
+        lines = [(message, 0) for message in before]
+        for index, item in enumerate(items):
+            for message in dialect.messages(item, self._origin(index), self._intake):
+                lines.append((message, index + 1))
+                self._intake.check_count(len(lines), field)
+        at_root, later_system = start.turn is None and self._hit is None, takes_later_system(renderer)
         lines = list(
-            transcribe(
-                chain(((message, 0) for message in before), sent),
-                at_root=start.turn is None and self._hit is None,
-                joins_replies=dialect.splits_replies,
-                later_system=takes_later_system(renderer),
-            )
+            transcribe(lines, at_root=at_root, joins_replies=dialect.splits_replies, later_system=later_system)
         )
         if not lines:
             raise InvalidRequest(f"{field} must hold at least one message.", field)
-        self._intake.check_count(len(lines), field)
         messages = [message for message, _ in lines]
         return History.read(start, messages, renderer.split_reasoning, setup), [end for _, end in lines]
 

@@ -86,6 +86,7 @@ class ResponsesRequest(Request, frozen=True, kw_only=True):
 class Responses(Dialect):
     history_field = "input"
     splits_replies = True
+    takes_text = True
     sent: ResponsesRequest
 
     def read(self, fields: Fields) -> None:
