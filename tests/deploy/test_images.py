@@ -89,7 +89,8 @@ class Image:
 
 
 async def take_two_turns(image, **variables):
-    with image.container(TURNBRIDGE_MODEL=QWEN, **variables) as (url, process, is_healthy):
+    shutil.copytree(QWEN, image.root / "cache/model", copy_function=shutil.copyfile)  # only its owner can read QWEN
+    with image.container(TURNBRIDGE_MODEL="/cache/model", **variables) as (url, process, is_healthy):
         async with Api(url, KEY) as api:
             await eventually(lambda: process.poll() is not None or answers(api, "/readyz"), timeout=900)
             assert process.poll() is None and is_healthy()
