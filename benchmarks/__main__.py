@@ -21,7 +21,6 @@ from benchmarks.report import fill
 from benchmarks.serving import serving
 from benchmarks.waiting import waiting
 from benchmarks.workloads import WORKLOADS
-from tests.support import real_engine
 from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs/performance.md"
@@ -45,18 +44,13 @@ def _compare(args):
             yield from profiles.summarise(args.profile / f"{name}-{side}.folded")
 
 
-def _serving(args):
-    with real_engine.running("omni_engine") as engine:
-        return uvloop.run(serving(engine))
-
-
 PARTS = {
     "compare": _compare,
     "flat": lambda _: uvloop.run(flat()),
     "waiting": lambda _: uvloop.run(waiting()),
     "paths": lambda _: uvloop.run(paths()),
     "store": lambda _: uvloop.run(store()),
-    "serving": _serving,
+    "serving": lambda _: uvloop.run(serving()),
 }
 
 
@@ -68,9 +62,7 @@ def _hardware():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
     name = model[1] if model else platform.machine()
-    return (
-        f"Measured on {cores} cores of an {name} with {memory:.0f} GiB, Linux and Python {platform.python_version()}."
-    )
+    return f"Measured on {cores} cores ({name}) with {memory:.0f} GiB, Linux and Python {platform.python_version()}."
 
 
 def _arguments():

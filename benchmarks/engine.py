@@ -79,6 +79,7 @@ class _Server:
 class Engine:
     def __init__(self, model, url, http):
         self.model, self.url, self._http = model, url, http
+        self.flags = ("--engine-url", url)
 
     async def post(self, path, body=None):
         async with self._http.post(self.url + path, json=body) as response:

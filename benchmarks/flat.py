@@ -1,6 +1,6 @@
 """Whether a turn's CPU grows with the history before it."""
 
-import statistics
+import numpy as np
 
 from benchmarks import servers
 from benchmarks.engine import fake_engine
@@ -14,7 +14,6 @@ _TURN_TOKENS = 750  # about what a turn adds
 
 
 async def flat(shallow=2_000, deep=128_000, num_deep=3, turns_each=12):
-    rows = []
     async with fake_engine(QWEN) as engine, servers.turnbridge(engine) as server:
         player = Player(server, engine)
         await player.warm_up(_TURN.but(num_turns=4))
@@ -22,10 +21,9 @@ async def flat(shallow=2_000, deep=128_000, num_deep=3, turns_each=12):
         long = [await _grown(player, deep - _TURN_TOKENS * turns_each // 2) for _ in range(num_deep)]
         # In alternation, so that a change in the machine's speed falls on both.
         pairs = [[await _turn(player, one) for one in pair] for pair in zip(short, long * turns_each, strict=True)]
-    for turns in zip(*pairs, strict=True):
-        rows.append([statistics.median(values) for values in zip(*turns, strict=True)])
-    growth = rows[1][1] / rows[0][1]
-    cells = [f"{ms(cpu)} at {num_tokens:,.0f} tokens" for num_tokens, cpu in rows]
+    medians = np.median(pairs, axis=0)
+    growth = medians[1, 1] / medians[0, 1]
+    cells = [f"{ms(cpu)} at {num_tokens:,.0f} tokens" for num_tokens, cpu in medians]
     row = [*cells, f"{growth:.2f}x", f"{TARGET}x {verdict(growth <= TARGET)}"]
     return [Table("flat", "CPU of a native turn", ["short history", "long history", "growth", "target"], [row])]
 

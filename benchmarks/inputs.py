@@ -58,9 +58,9 @@ def code(step, num_chars):
     return source[start : start + num_chars - len(ending)] + ending
 
 
-def _png(pixels):
+def _png(pixels, **options):
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "png")
+    Image.fromarray(pixels).save(file, "png", **options)
     return file.getvalue()
 
 
@@ -79,10 +79,10 @@ def screenshot(step, num_bytes):
 
 
 def picture(step):
-    """A 640x360 PNG of about 100 kB with pixels of its own, for an engine that looks at them."""
-    pixels = np.full((360, 640, 3), 240, np.uint8)
-    pixels[:52] = np.random.default_rng(step).integers(256, size=(52, 640, 3))
-    return _png(pixels)
+    """A screenshot of about 300 kB with pixels of its own, for an engine that looks at them."""
+    pixels = np.full((*SCREEN[::-1], 3), 240, np.uint8)
+    pixels[:74] = np.random.default_rng(step).integers(256, size=pixels[:74].shape)
+    return _png(pixels, compress_level=1)
 
 
 def recording(step, num_bytes):

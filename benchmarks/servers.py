@@ -116,17 +116,18 @@ def data_folder():
 
 
 @asynccontextmanager
-async def turnbridge_in(folder, engine, *flags):
+async def turnbridge_in(folder, engine):
+    """`engine` has the `model`, and the `flags` that lead turnbridge to it."""
     started = time.perf_counter()
-    with service_process(folder, engine.model, "--engine-url", engine.url, *flags) as process:
+    with service_process(folder, engine.model, *engine.flags) as process:
         async with new_session() as http:
             yield Turnbridge(process.url, process.popen.pid, http, folder, time.perf_counter() - started)
 
 
 @asynccontextmanager
-async def turnbridge(engine, *flags):
+async def turnbridge(engine):
     with data_folder() as folder:
-        async with turnbridge_in(folder, engine, *flags) as server:
+        async with turnbridge_in(folder, engine) as server:
             yield server
 
 

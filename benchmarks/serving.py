@@ -11,11 +11,31 @@ from benchmarks.harnesses import Chat
 from benchmarks.processes import require
 from benchmarks.report import Table, ms, verdict
 from tests.support import media
+from tests.support.paths import ENGINE_COMMAND
+from tests.support.real_engine import free_port
+from tests.support.service import OMNI
 
 CONCURRENCIES = (1, 2, 4, 8, 16, 32)
 _NUM_PAIRS, _STUDENT_T = 8, 2.365  # for a two-sided 95% interval
 _LEAST_REQUESTS = 4
-_SAMPLING = {"temperature": 1.0, "top_k": 50, "max_tokens": 8, "ignore_eos": True}
+_SAMPLING = {"temperature": 1.0, "max_tokens": 8, "ignore_eos": True}
+
+
+class _Vllm:
+    """Real vLLM as turnbridge's child, on a port so that its own chat route can be reached too."""
+
+    model = OMNI
+
+    def __init__(self):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.flags = (
+            *("--engine-command", ENGINE_COMMAND, "--engine-port", port, "--"),
+            *("--dtype=float32", f"--max-num-seqs={max(CONCURRENCIES)}"),
+            '--limit-mm-per-prompt={"image":10,"audio":1,"video":0}',
+            # At full size, a CPU would take minutes over the screenshots.
+            '--mm-processor-kwargs={"size":{"shortest_edge":4096,"longest_edge":147456}}',
+        )
 
 
 class _Contest:
@@ -34,13 +54,13 @@ class _Contest:
     async def _open(self, is_bridged):
         if is_bridged:
             return Chat(self._server, await self._server.open_one(sampling=_SAMPLING), None)
-        harness = Chat(self._server, servers.Rollout("", f"{self._engine.url}/v1", self._engine.api_key), None)
+        harness = Chat(self._server, servers.Rollout("", f"{self._engine.url}/v1", "none"), None)
         # What a trainer needs of this route, and turnbridge always keeps.
         harness.options = {"model": self._engine.model, "logprobs": True, "return_token_ids": True, **_SAMPLING}
         return harness
 
     async def _block(self, is_bridged, modality, concurrency, num_rollouts, num_turns):
-        """The mean seconds of a rollout, from before it is opened, and the tokens of the last first prompt."""
+        """The mean seconds of a rollout, from before it is opened, and the lengths of the first prompts."""
         waiting = iter([[self._tail(modality) for _ in range(num_turns)] for _ in range(num_rollouts)])
         seconds, prompts = [], set()
 
@@ -54,6 +74,8 @@ class _Contest:
                     await harness.turn(tail)
                 seconds.append(time.perf_counter() - started)
                 require("sampled tokens", harness.num_sampled, num_turns * _SAMPLING["max_tokens"])
+                if is_bridged and rest:
+                    require("samples in a rollout", len((await self._server.held(harness.rollout)).samples), 1)
 
         await asyncio.gather(*(work() for _ in range(concurrency)))
         return np.mean(seconds), prompts
@@ -82,9 +104,9 @@ def _row(name, concurrency, seconds, must_be_faster=False):
     return [name, str(concurrency), *map(ms, seconds.mean(axis=0)), f"{ratio:.2f} ({low:.2f} to {high:.2f})", target]
 
 
-async def serving(engine, concurrencies=CONCURRENCIES):
-    rows = []
-    async with servers.turnbridge(engine, "--engine-api-key", engine.api_key) as server:
+async def serving(concurrencies=CONCURRENCIES):
+    rows, engine = [], _Vllm()
+    async with servers.turnbridge(engine) as server:
         contest = _Contest(server, engine)
         for modality in ("image", "audio"):
             await contest.pairs(1, modality, 4, 8, 1)  # the warm-up
