@@ -62,7 +62,10 @@ def _hardware():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
     name = model[1] if model else platform.machine()
-    return f"Measured on {cores} cores ({name}) with {memory:.0f} GiB, Linux and Python {platform.python_version()}."
+    text = f"Measured on {cores} cores ({name}) with {memory:.0f} GiB, Linux and Python {platform.python_version()}."
+    if (busy := psutil.cpu_percent(1)) > 20:
+        text += f" **Other work kept the machine {busy:.0f}% busy, which inflates every figure.**"
+    return text
 
 
 def _arguments():
@@ -87,9 +90,7 @@ def main():
     args, failures = _arguments(), []
     args.output.mkdir(parents=True, exist_ok=True)
     raise_file_limit()
-    print(_hardware())
-    if (busy := psutil.cpu_percent(1)) > 20:
-        _say(f"warning: the machine is already {busy:.0f}% busy, which inflates every figure")
+    print(hardware := _hardware())
     for part in args.parts or PARTS:
         started = time.monotonic()
         try:
@@ -102,7 +103,7 @@ def main():
         print(text, flush=True)
         (args.output / f"{part}.md").write_text(text)
         if args.write_docs:
-            page = fill(PAGE.read_text(), "hardware", _hardware())
+            page = fill(PAGE.read_text(), "hardware", hardware)
             for table in tables:
                 page = fill(page, table.name, table.markdown())
             PAGE.write_text(page)

@@ -113,6 +113,6 @@ async def serving(concurrencies=CONCURRENCIES):
             for concurrency in concurrencies:
                 seconds = await contest.pairs(_NUM_PAIRS, modality, concurrency, max(concurrency, _LEAST_REQUESTS), 1)
                 rows.append(_row(f"{modality} to text", concurrency, seconds))
-        rows.append(_row("rollout of ten images", 1, await contest.pairs(_NUM_PAIRS, "image", 1, 1, 10), True))
+        rows.append(_row("rollout of ten images", 1, await contest.pairs(_NUM_PAIRS, "image", 1, 2, 10), True))
     columns = ["request", "at once", "vLLM's chat", "turnbridge", "ratio (95% interval)", "target"]
     return [Table("serving", "Mean latency on real vLLM", columns, rows)]
