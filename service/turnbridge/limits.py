@@ -17,6 +17,8 @@ _FIELD = re.compile(r"(?:unknown|missing required) field `(.*?)`")
 
 def decode_json(data: bytes | msgspec.Raw, shape: type[T], settings: Settings, origin: str = "") -> T:
     """`origin` is where `data` stands in its request. Values left as `Raw` are not checked for depth."""
+    if isinstance(data, bytes):  # a `Raw` is a piece of a body that has been counted
+        _check_breadth(data, settings)
     try:
         value = msgspec.json.decode(data, type=shape)
     except msgspec.ValidationError as error:
@@ -25,7 +27,7 @@ def decode_json(data: bytes | msgspec.Raw, shape: type[T], settings: Settings, o
         raise InvalidRequest(f"The body is not valid JSON: {error}", origin or None) from error
     except RecursionError as error:
         raise _too_deep(settings, origin) from error
-    check_depth(value, settings, origin)
+    _check_depth(value, settings, origin)
     return value
 
 
@@ -42,7 +44,7 @@ def _too_deep(settings: Settings, origin: str) -> TooLarge:
     return TooLarge(f"JSON may nest {settings.max_json_depth} levels deep (max_json_depth).", origin or None)
 
 
-def check_depth(value: Any, settings: Settings, origin: str = "") -> None:
+def _check_depth(value: Any, settings: Settings, origin: str = "") -> None:
     level = [value]
     for _ in range(settings.max_json_depth + 1):
         containers = [item for item in level if isinstance(item, (dict, list, msgspec.Struct))]
@@ -59,7 +61,7 @@ def check_depth(value: Any, settings: Settings, origin: str = "") -> None:
     raise _too_deep(settings, origin)
 
 
-def check_breadth(body: bytes, settings: Settings) -> None:
+def _check_breadth(body: bytes, settings: Settings) -> None:
     """Refuse a body that would decode into millions of objects, before decoding it."""
     room = settings.max_json_values
     if len(body) <= room:

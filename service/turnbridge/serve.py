@@ -5,6 +5,7 @@ import gc
 import logging
 import resource
 import signal
+import sys
 import warnings
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
@@ -43,6 +44,9 @@ def _tune_process(settings: Settings) -> None:
     # The imported libraries are most of the heap, and would make each full collection a long stall.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(10_000)  # a long reply alone makes thousands of objects, which all die by their counts
+    # The loop gives up the GIL at each socket call, and waits this long for a busy thread to give it back.
+    sys.setswitchinterval(0.0005)
 
 
 async def _run(settings: Settings, renderer: Renderer) -> None:

@@ -24,7 +24,11 @@ def _size(default: str, description: str) -> Any:
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
-        env_prefix="TURNBRIDGE_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+        env_prefix="TURNBRIDGE_",
+        env_ignore_empty=True,
+        frozen=True,
+        str_strip_whitespace=True,
+        hide_input_in_errors=True,
     )
 
     model: str = Field(description="A Hub name or a folder.")

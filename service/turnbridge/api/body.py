@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError
 from turnbridge.api.admission import ADMISSION, TICKET
 from turnbridge.api.routes import BRIDGE
 from turnbridge.errors import InvalidRequest, TooLarge
-from turnbridge.limits import check_breadth, decode_json
+from turnbridge.limits import decode_json
 
 T = TypeVar("T")
 
@@ -35,7 +35,8 @@ async def read_body(request: web.Request) -> bytes:
     pieces, size = [], 0
     try:
         async with asyncio.timeout(settings.body_timeout):
-            while piece := await request.content.readany():
+            while not request.content.at_eof():
+                piece, _ = await request.content.readchunk()  # unlike `readany`, it does not join and copy
                 size += len(piece)
                 make_room(size)
                 pieces.append(piece)
@@ -45,9 +46,7 @@ async def read_body(request: web.Request) -> bytes:
         raise InvalidRequest("The body does not fit its Content-Encoding or its length.") from error
     request[RECEIVED] = time.perf_counter()
     await request.app[ADMISSION].pacer.wait()
-    body = b"".join(pieces).removeprefix(b"\xef\xbb\xbf")  # editors on Windows start a file with this mark
-    check_breadth(body, settings)
-    return body
+    return b"".join(pieces).removeprefix(b"\xef\xbb\xbf")  # editors on Windows start a file with this mark
 
 
 async def read_json(request: web.Request, shape: type[T]) -> T:

@@ -32,7 +32,7 @@ def _addresses(request: web.Request, rollout_id: str) -> dict[str, str]:
 
 
 async def create(request: web.Request) -> web.Response:
-    rollout_id = request.app[BRIDGE].rollouts.create(await read_json(request, RolloutOptions))
+    rollout_id = await request.app[BRIDGE].rollouts.create(await read_json(request, RolloutOptions))
     return json_response(to_json(RolloutCreated(id=rollout_id, **_addresses(request, rollout_id))), 201)
 
 

@@ -11,6 +11,8 @@ from turnbridge.rollout.marks import Mark
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import Fork, Turn, TurnDelta
 
+_SCAFFOLDING = 64
+
 
 class ForcedCall(Struct, frozen=True):
     """The reply must call one of these tools."""
@@ -44,10 +46,13 @@ class Ask(Struct, frozen=True, kw_only=True):
 
     @property
     def text_size(self) -> int:
-        return sum(
-            len(message.text) + len(message.reasoning or "") + sum(len(call.arguments) for call in message.calls)
-            for message in self.messages
-        )
+        """About how many characters the template makes of the tail."""
+        size = 0
+        for message in self.messages:
+            size += len(message.text) + len(message.reasoning or "") + len(message.name or "")
+            size += sum(len(call.name) + len(call.arguments) for call in message.calls)
+            size += _SCAFFOLDING * (1 + len(message.parts) + len(message.calls))
+        return size
 
     @property
     def size(self) -> int:

@@ -28,6 +28,7 @@ from turnbridge.rollout.records import TurnRecord
 from turnbridge.rollout.tree import Node
 from turnbridge.settings import Settings
 from turnbridge.store import Store
+from turnbridge.wire.arrays import to_json
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import Turn, TurnDelta
 
@@ -82,7 +83,7 @@ class Pipeline:
             sampling = structs.replace(sampling, seed=mix_seed(sampling.seed, flight.place or b""))
         sampling = settle_sampling(sampling, facts, accept_raw=self._settings.logprobs_mode == "raw_logprobs")
         room = facts.context_length - branch.num_tokens
-        cost = TEXT_COST * (ask.text_size + 256 * len(ask.messages))
+        cost = TEXT_COST * (ask.text_size + (0 if ask.parent else len(to_json(ask.setup))))
         tail = await offload(cost, self._renderer.render, branch.setup, ask.messages, branch.previous, max_tokens=room)
         if len(branch.media) + len(tail.placeholders) > self._settings.max_media:
             raise TooLarge(f"A branch may hold {self._settings.max_media} media items (max_media).", "messages")

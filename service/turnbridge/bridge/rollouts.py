@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from blake3 import blake3
 
 from turnbridge.bridge.live import LiveRollout
-from turnbridge.bridge.offload import offload
+from turnbridge.bridge.offload import TEXT_COST, offload
 from turnbridge.chat import Setup
 from turnbridge.errors import BridgeError, RolloutFinished, RolloutNotFound
 from turnbridge.logs import fields
@@ -21,6 +21,7 @@ from turnbridge.rollout.plan import check_sampling
 from turnbridge.settings import Settings
 from turnbridge.store import Store
 from turnbridge.store.store import unlink_all, writing
+from turnbridge.wire.arrays import to_json
 from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSummary
 
 log = logging.getLogger(__name__)
@@ -40,8 +41,9 @@ class Rollouts:
         self._resting: OrderedDict[str, LiveRollout] = OrderedDict()
         """Least recently used first. Only these can be dropped."""
 
-    def create(self, options: RolloutOptions) -> str:
-        self._renderer.check_setup(Setup(options.tools or [], options.template_kwargs or {}))
+    async def create(self, options: RolloutOptions) -> str:
+        setup = Setup(options.tools or [], options.template_kwargs or {})
+        await offload(TEXT_COST * len(to_json(setup)), self._renderer.check_setup, setup)
         if options.sampling:
             check_sampling(options.sampling)
         row = self._store.create(f"{self._settings.replica}_{secrets.token_hex(12)}", options)

@@ -17,6 +17,7 @@ KINDS: dict[str, Kind] = {
     "thinking": "reasoning",
     "tool_calls": "calls",
 }
+THINK_TAGS = (regex.compile("<think>"), regex.compile("</think>"))
 
 
 class Delimiter(Struct, frozen=True, eq=False):
@@ -72,7 +73,7 @@ class ReplyFormat:
         """Reasoning counts at the start only. Its opening tag is missing if the prompt held it."""
         own = self.reasoning
         tags = [(own.open.pattern, own.close.pattern)] if own and own.open and own.close else []
-        for open, close in [*tags, (regex.compile("<think>"), regex.compile("</think>"))]:
+        for open, close in [*tags, THINK_TAGS]:
             opened = open.match(text, len(text) - len(text.lstrip()))
             closed = close.search(text, opened.end() if opened else 0)
             if opened or (closed and closed[0] and not open.search(text, 0, closed.start())):

@@ -4,10 +4,12 @@ A file whose row is about to be added or removed has a hard link in `pending/`. 
 each link there whether its file stays, so start-up never has to scan the whole folder.
 """
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 
 from blake3 import blake3
@@ -43,19 +45,21 @@ class Files:
 
     def append(self, rollout_id: str, offset: int, parts: Sequence[Buffer]) -> list[Extent]:
         """Writes at `offset`, over whatever a crash or a refusal left there."""
-        extents = []
-        with os.fdopen(os.open(self.path("rollouts", rollout_id), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.seek(offset)
-            for part in parts:
-                file.write(part)
-                extents.append(Extent(offset, len(part), _checksum(part)))
-                offset += len(part)
-            if self._fsync:
-                file.flush()
-                os.fsync(file)
-        if extents[0].offset == 0:
+        self._write(f"{self._folder}/rollouts/{rollout_id}", offset, parts)
+        if offset == 0:
             self.sync("rollouts")
-        return extents
+        offsets = accumulate(map(len, parts), initial=offset)
+        return [Extent(at, len(part), _checksum(part)) for at, part in zip(offsets, parts, strict=False)]
+
+    def _write(self, path: str | Path, offset: int, parts: Sequence[Buffer]) -> None:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            if os.pwritev(descriptor, parts, offset) < sum(map(len, parts)):
+                raise OSError(errno.ENOSPC, "short write", path)
+            if self._fsync:
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
     def truncate(self, rollout_id: str, size: int) -> None:
         path = self.path("rollouts", rollout_id)
@@ -73,11 +77,7 @@ class Files:
         """A media file holds its MIME type, a newline, a checksum of the data, and the data."""
         staged = self._pending("media", media.hash)
         try:
-            with staged.open("wb") as file:
-                file.writelines((media.mime.encode(), b"\n", _checksum(media.data), media.data))
-                if self._fsync:
-                    file.flush()
-                    os.fsync(file)
+            self._write(staged, 0, (media.mime.encode(), b"\n", _checksum(media.data), media.data))
         except OSError:
             staged.unlink(missing_ok=True)
             raise
