@@ -1,6 +1,7 @@
 """The service as a process: start, run until a signal or the child engine's death, and stop in order."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import resource
@@ -44,6 +45,8 @@ def _tune_process(settings: Settings) -> None:
     # The imported libraries are most of the heap, and would make each full collection a long stall.
     gc.collect()
     gc.freeze()
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)  # loading the tokenizer leaves tens of megabytes free
     gc.set_threshold(10_000)  # a long reply alone makes thousands of objects, which all die by their counts
     # The loop gives up the GIL at each socket call, and waits this long for a busy thread to give it back.
     sys.setswitchinterval(0.0005)

@@ -120,6 +120,9 @@ def test_the_quick_encoder_equals_the_tokenizer(pattern):
     assert vocab.encode.__name__ == "quick"
     pieces = [*map(chr, range(128)), *WORDS, *WORDS, "'S", "'ll", "12345", "=" * 120, "<|im_end|>", "<think>", "\u0338"]
     texts = ["".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(5000)]
+    line_ends = ["\n", "\r\n", "\n\n", "\n  ", "\n\t", " \n", ":\n", "\n\u00a0"] * 8
+    texts += ["".join(rng.choices(pieces + line_ends, k=4000)) for _ in range(100)]
+    texts += ["".join(rng.choices(pieces[:128] + line_ends, k=4000)) for _ in range(100)]
     source = Path(random.__file__).read_text()
     for text in [*texts, *(source[at : at + 2400] for at in range(0, len(source), 2400))]:
         assert vocab.encode(text) == backend.encode(text, add_special_tokens=False).ids

@@ -89,6 +89,8 @@ class LiveRollout:
         self.tree.add(node)
         if node.parent and (grandparent := self.tree.nodes[node.parent].parent):
             self._branches.pop(grandparent, None)
+        if node.parent in self._branches:
+            self._branches[node.parent] = self._branches[node.parent].within(branch)
         self._keep(node.id, branch)
 
     def _keep(self, turn_id: str, branch: Branch) -> None:

@@ -110,7 +110,7 @@ def request_body(query: Query, parts: list[bytes], fields: dict[str, Any]) -> by
     return b"".join((b'{"token_ids":[', history, ids, *media, b",", rest[1:]))
 
 
-def read_chunk(body: bytes, expected: bytes) -> Chunk:
+def read_chunk(body: bytes, expected: bytes | memoryview) -> Chunk:
     """Most of a body is its routing and the `expected` start of its prompt. Both are cut out, and never parsed."""
     body, routing = _cut_routing(body)
     at = body.find(_PROMPT) + len(_PROMPT) if expected else 0

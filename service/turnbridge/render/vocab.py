@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from turnbridge.errors import ContextLengthExceeded, UnsupportedContent
@@ -34,7 +35,9 @@ class Vocab:
         self._mending = _mending_tokenizer(tokenizer, added.values())
         self._true_ids = {self._mending.token_to_id(spelling): id for spelling, id in self.added.items()}
         self.size = len(self._bytes)
-        self.encode = quick_encoder(tokenizer, added, _byte_alphabet(), self._encode)
+        self._sizes = np.fromiter(map(len, self._bytes), np.int16)
+        self._quick = quick_encoder(tokenizer, added, _byte_alphabet(), self._encode)
+        self.encode = self._quick or self._encode
 
     @property
     def fingerprint(self) -> str:
@@ -50,13 +53,13 @@ class Vocab:
         if BREAK in text:
             return self._encode_broken(text, spans)
         ids = self.encode(text)
-        pieces = self.token_bytes(ids)
-        if b"".join(pieces) != text.encode():  # the tokenizer normalised, stripped or added something
+        # Unless it is known not to, the tokenizer may have normalised, stripped or added something.
+        if not (self._quick and text.isascii()) and b"".join(self.token_bytes(ids)) != text.encode():
             offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
             return ids, [_tokens_in(span, offsets, text) for span in spans]
-        edges = [0, *accumulate(map(len, pieces))]
+        ends = self._sizes.take(np.fromiter(ids, np.intp, len(ids))).cumsum().data
         spans = spans if text.isascii() else _byte_spans(text, spans)
-        return ids, [(bisect_right(edges, start) - 1, bisect_left(edges, end)) for start, end in spans]
+        return ids, [(bisect_right(ends, start), bisect_left(ends, end) + bool(end)) for start, end in spans]
 
     def _encode_broken(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         encoding = self._mending.encode_batch([text], add_special_tokens=False)[0]

@@ -5,9 +5,10 @@ Most of the library's time goes to keeping offsets, which nobody needs here.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from itertools import chain
+from operator import attrgetter
 
 import msgspec
 from tokenizers import AddedToken, Tokenizer
@@ -27,42 +28,58 @@ ASCII_FORMS = {
 }
 """Each known pattern, and how it matches a number. Otherwise they all act alike on ASCII."""
 
-MAX_CHARS = 1 << 14
-"""Longer text goes to the library, which lets other threads run meanwhile."""
+LINE_END = re.compile(r"\n(?=[ \t]{0,64}[!-~])")
+"""Each of those patterns ends a word here, whatever stands before."""
+
+BLOCK_CHARS = 1 << 10
+"""Text is taken in blocks of whole lines, so that one character beyond ASCII slows only its own."""
+MAX_BLOCK_CHARS = 1 << 15
+"""A longer one goes to the library, which lets other threads run meanwhile."""
 MAX_WORD_CHARS = 100
 MAX_WORDS = 1 << 15
 
 
 def quick_encoder(
     tokenizer: Tokenizer, added: dict[int, AddedToken], alphabet: dict[int, int], encode: Callable[[str], list[int]]
-) -> Callable[[str], list[int]]:
+) -> Callable[[str], list[int]] | None:
     """A function that always equals `encode`. `alphabet` maps bytes to the characters that the model spells them in."""
     number = ASCII_FORMS.get(_word_pattern(tokenizer, added.values()))
     if number is None:
-        return encode
+        return None
     words_of = re.compile(_PATTERN.format(**_ASCII, number=number), re.ASCII).findall
     added_ids = {token.content: id for id, token in added.items()}
     split = re.compile(f"({spelling_pattern(added_ids).pattern})").split
-    model = tokenizer.model
+    tokenize, letters = tokenizer.model.tokenize, [alphabet.get(byte, byte) for byte in range(128)]
+    id_of = attrgetter("id")
 
     @lru_cache(MAX_WORDS)
     def word_ids(word: str) -> tuple[int, ...]:
-        return tuple(token.id for token in model.tokenize(word.translate(alphabet)))
+        return tuple(map(id_of, tokenize(word.translate(letters))))
 
     def quick(text: str) -> list[int]:
-        if len(text) > MAX_CHARS:
-            return encode(text)
         ids: list[int] = []
         for at, piece in enumerate(split(text)):
             if at % 2:
                 ids.append(added_ids[piece])
-            elif piece.isascii() and max(map(len, words := words_of(piece)), default=0) <= MAX_WORD_CHARS:
-                ids += chain.from_iterable(map(word_ids, words))
-            else:
-                ids += encode(piece)
+                continue
+            for block in _blocks(piece):
+                is_plain = block.isascii() and len(block) <= MAX_BLOCK_CHARS
+                if is_plain and max(map(len, words := words_of(block))) <= MAX_WORD_CHARS:
+                    ids += chain.from_iterable(map(word_ids, words))
+                else:
+                    ids += encode(block)
         return ids
 
     return quick
+
+
+def _blocks(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        cut = LINE_END.search(text, start + BLOCK_CHARS)
+        end = cut.end() if cut else len(text)
+        yield text[start:end]
+        start = end
 
 
 def _word_pattern(tokenizer: Tokenizer, added: Collection[AddedToken]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from turnbridge.chat import Setup
 from turnbridge.render.types import Previous
@@ -20,8 +20,8 @@ class Branch(Struct, frozen=True):
 
     setup: Setup
     previous: Previous | None = None
-    logical: bytes = b""
-    expanded: bytes = b""
+    logical: bytes | memoryview = b""
+    expanded: bytes | memoryview = b""
     """The same object as `logical` until there is media."""
     num_tokens: int = 0
     media: tuple[PlacedMedia, ...] = ()
@@ -34,8 +34,17 @@ class Branch(Struct, frozen=True):
 
     @property
     def weight(self) -> int:
-        """About how much memory it holds."""
-        return len(self.logical) + len(self.expanded) * bool(self.media) + 64 * len(self.call_ids) + 2048
+        """About how much memory it holds of its own."""
+        ids = len(self.logical) + len(self.expanded) * bool(self.media) if isinstance(self.logical, bytes) else 0
+        return ids + 64 * len(self.call_ids) + 2048
+
+    def within(self, descendant: "Branch") -> "Branch":
+        """The same branch, sharing the memory of a longer one."""
+        return structs.replace(
+            self,
+            logical=memoryview(descendant.logical)[: len(self.logical)],
+            expanded=memoryview(descendant.expanded)[: len(self.expanded)],
+        )
 
     def extended(self, records: Sequence[TurnRecord]) -> "Branch":
         last = records[-1]

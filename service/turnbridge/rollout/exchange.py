@@ -24,9 +24,9 @@ class EngineFacts(Struct, frozen=True):
 class Query(Struct, frozen=True):
     """One call to the generate route. The prompt is `history`, a run of JSON ids, and then `token_ids`."""
 
-    history: bytes
+    history: bytes | memoryview
     token_ids: list[int]
-    expected: bytes
+    expected: bytes | memoryview
     """The run that the expanded prompt should start with."""
     old_media: Sequence[PlacedMedia]
     new_media: Sequence[Attachment]

@@ -1,5 +1,6 @@
 """NumPy arrays on the wire: lists in JSON, and `{dtype, shape, data}` with little-endian bytes in MessagePack."""
 
+from itertools import pairwise
 from typing import Any, get_args
 
 import msgspec
@@ -27,5 +28,16 @@ def unpack(annotation: Any, value: Any) -> Any:
     return np.array(value, scalar_type(annotation))
 
 
-to_json = msgspec.json.Encoder(enc_hook=np.ndarray.tolist).encode
+def _as_list(array: Any) -> Any:
+    """Temperatures are long runs of one float, and formatting it each time would be most of a turn's encoding."""
+    if array.dtype.kind == "f" and array.ndim == 1:
+        (changes,) = (array[1:] != array[:-1]).nonzero()
+        if len(changes) < len(array) // 16:
+            runs = pairwise([0, *(changes + 1).tolist(), len(array)])
+            text = b"".join((to_json(array.item(start)) + b",") * (end - start) for start, end in runs)
+            return msgspec.Raw(b"[%s]" % text[:-1])
+    return array.tolist()
+
+
+to_json = msgspec.json.Encoder(enc_hook=_as_list).encode
 to_msgpack = msgspec.msgpack.Encoder(enc_hook=_pack).encode
