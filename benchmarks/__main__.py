@@ -25,6 +25,13 @@ from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs/performance.md"
 PLOT = "performance.png"
+PROFILED = {
+    "tools": ["native"],
+    "long": ["chat"],
+    "screens": ["native", "chat"],
+    "single": ["native"],
+    "last-three": ["chat"],
+}
 
 
 def _compare(args):
@@ -44,8 +51,16 @@ def _compare(args):
             yield from profiles.summarise(args.profile / f"{name}-{side}.folded")
 
 
+def _stages(args):
+    for name, sides in PROFILED.items():
+        workload = WORKLOADS[name].but(num_rollouts=4 * WORKLOADS[name].num_rollouts)
+        uvloop.run(compare.compare({name: workload}, sides, profile_folder=args.output, say=lambda _: None))
+    yield profiles.by_stage([args.output / f"{name}-{side}.folded" for name in PROFILED for side in PROFILED[name]])
+
+
 PARTS = {
     "compare": _compare,
+    "stages": _stages,
     "flat": lambda _: uvloop.run(flat()),
     "waiting": lambda _: uvloop.run(waiting()),
     "paths": lambda _: uvloop.run(paths()),

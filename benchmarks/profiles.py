@@ -12,6 +12,22 @@ from benchmarks.processes import Invalid
 from benchmarks.report import Table
 
 _LEAST_SHARE = 0.01
+_STAGES = {
+    "HTTP, with socket writes": r"\(aiohttp/(?!web_(app|middlewares))|api/body\.py|engine/http\.py",
+    "decode the request, media": r"turnbridge/(limits\.py|media/)",
+    "dialect, history matching": r"api/dialects/|/(history|marks|shortcuts)\.py",
+    "tokenise": r"render/(words|vocab)\.py",
+    "parse the reply": r"render/(parser|scanner|calls)\.py",
+    "template": r"turnbridge/render/",
+    "decode the engine's answer": r"engine/wire\.py",
+    "plan, check, flatten": r"turnbridge/rollout/",
+    "encode JSON": r"turnbridge/wire/",
+    "write files": r"store/files\.py",
+    "SQLite": r"turnbridge/store/",
+    "logs, metrics": r"\((logging|prometheus_client)/",
+    "glue": r"turnbridge/(api|bridge|engine)/",
+}
+_REST = "event loop, socket reads"
 
 
 @contextmanager
@@ -29,14 +45,31 @@ def profiled(pid, path):
             spy.communicate()
 
 
-def summarise(path):
-    inside, own, total = collections.Counter(), collections.Counter(), 0
+def _stacks(path):
     for line in path.read_text().splitlines():
         stack, count = line.rsplit(" ", 1)
-        frames = stack.split(";")
-        total += int(count)
-        own[frames[-1]] += int(count)
-        inside.update(dict.fromkeys((re.sub(r":\d+\)$", ")", frame) for frame in frames), int(count)))
+        yield stack.split(";"), int(count)
+
+
+def by_stage(paths):
+    """A column for each profile. A sample counts for the innermost frame that belongs to a stage."""
+    columns = []
+    for path in paths:
+        counts = collections.Counter()
+        for frames, count in _stacks(path):
+            stages = (name for frame in frames[::-1] for name, files in _STAGES.items() if re.search(files, frame))
+            counts[next(stages, _REST)] += count
+        columns.append([f"{counts[name] / counts.total():.0%}" for name in (*_STAGES, _REST)])
+    rows = list(map(list, zip([*_STAGES, _REST], *columns, strict=True)))
+    return Table("stages", "Share of the time", ["stage", *(path.stem for path in paths)], rows)
+
+
+def summarise(path):
+    inside, own, total = collections.Counter(), collections.Counter(), 0
+    for frames, count in _stacks(path):
+        total += count
+        own[frames[-1]] += count
+        inside.update(dict.fromkeys((re.sub(r":\d+\)$", ")", frame) for frame in frames), count))
     for kind, counts in [("function, with what it calls", inside), ("line, with the native code that it calls", own)]:
         rows = [[f"{n / total:.1%}", frame] for frame, n in counts.most_common(60) if n >= total * _LEAST_SHARE]
         yield Table("profile", f"{path}: {total} samples", ["share", kind], rows)

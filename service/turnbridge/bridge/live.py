@@ -89,7 +89,7 @@ class LiveRollout:
         self.tree.add(node)
         if node.parent and (grandparent := self.tree.nodes[node.parent].parent):
             self._branches.pop(grandparent, None)
-        if node.parent in self._branches:
+        if node.parent and node.parent in self._branches:
             self._branches[node.parent] = self._branches[node.parent].within(branch)
         self._keep(node.id, branch)
 
