@@ -46,8 +46,8 @@ def profiled(pid, path):
 
 
 def _stacks(path):
-    for line in path.read_text().splitlines():
-        stack, count = line.rsplit(" ", 1)
+    # Sampling without stopping the process now and then reads a name that holds line breaks.
+    for stack, count in re.findall(r"^(.*\)) (\d+)$", path.read_text(errors="replace"), re.MULTILINE):
         yield stack.split(";"), int(count)
 
 
