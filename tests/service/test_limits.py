@@ -1,6 +1,7 @@
 """Input past a limit is refused by the limit's name."""
 
 import asyncio
+import gc
 import gzip
 import io
 import json
@@ -10,9 +11,11 @@ import zlib
 
 import pytest
 
+from tests.support.fake_engine import Drop, Status
 from tests.support.media import image, image_part, user
 from tests.support.served import refused
-from tests.support.service import eventually, memory_of, served_process
+from tests.support.service import Refused, eventually, memory_of, served_process
+from turnbridge.bridge.flight import Ask
 
 
 def nested(depth):
@@ -145,3 +148,19 @@ async def test_bombs_are_refused_under_a_memory_cap(engine, tmp_path):
         with refused(413, "too_large", match="max_json_values"):
             await api.call("POST", "/rollouts", data=io.BytesIO(b'{"tools": [' + b"{}," * 10_000_000 + b"{}]}"))
         await api.turn(rollout, None, "Still here")
+
+
+@pytest.mark.parametrize("how", ["turn", "streamed_turn"])
+async def test_a_refused_turn_is_freed_without_waiting_for_the_cycle_collector(start, engine, how):
+    api = await start(pause_timeout=0, engine_retry_timeout=0)
+    rollout = await api.create()
+    gc.collect()
+    gc.disable()
+    try:
+        engine.fail(Status(400), *[Status(500)] * 3, Status(503), Drop())
+        for text in ["word " * 100_000, *["Hi"] * 4]:
+            with pytest.raises(Refused):
+                await getattr(api, how)(rollout, None, text)
+        await eventually(lambda: not any(type(item) is Ask for item in gc.get_objects()), timeout=20)
+    finally:
+        gc.enable()

@@ -108,7 +108,8 @@ class Turns:
         if flight.watchers or not (flight.task and flight.task.done()) or flight.turn_id not in rollout.flights:
             return
         del rollout.flights[flight.turn_id]
-        flight.task = None  # breaks the cycle through its callback, so that the turn's memory is freed at once
+        # The task's callback and an error's traceback lead back here, and would keep the turn's text and media alive.
+        flight.task = flight.outcome = None
         if flight.turn_id in rollout.tree.nodes:
             rollout.set_delivered(flight.turn_id, flight.was_seen or bool(rollout.tree.children(flight.turn_id)))
         elif flight.fingerprint in rollout.tree.by_fingerprint and len(rollout.failed) < _MAX_FAILED:
