@@ -1,6 +1,7 @@
 """A turn on its way, which any number of requests may be waiting for."""
 
 import asyncio
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,11 +15,15 @@ from turnbridge.wire.tokens import Fork, Turn, TurnDelta
 _SCAFFOLDING = 64
 
 
-class ForcedCall(Struct, frozen=True):
-    """The reply must call one of these tools."""
+class ReplyForm(Struct, frozen=True):
+    """The reply must call one of these tools, or else be JSON that fits `schema`, if there is one.
+
+    Its grammar waits for the tail, which says whether the reply starts inside reasoning.
+    """
 
     names: list[str]
     parallel: bool
+    schema: dict[str, Any] | None = None
 
 
 class Ask(Struct, frozen=True, kw_only=True):
@@ -32,7 +37,7 @@ class Ask(Struct, frozen=True, kw_only=True):
     """Used for a root only."""
     sampling: Sampling
     """Overrides the rollout's, key by key."""
-    forced_call: ForcedCall | None = None
+    form: ReplyForm | None = None
     stream: bool = False
     fork: Fork | None = None
     marks: list[Mark] | None = None

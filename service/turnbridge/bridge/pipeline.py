@@ -6,19 +6,19 @@ import time
 
 from msgspec import structs
 
-from turnbridge.bridge.flight import Ask, Flight
+from turnbridge.bridge.flight import Ask, Flight, ReplyForm
 from turnbridge.bridge.generation import Generation
 from turnbridge.bridge.live import LiveRollout
 from turnbridge.bridge.offload import HEAVY, TEXT_COST, offload
 from turnbridge.bridge.patience import Patience
 from turnbridge.bridge.reasoning import follow_template
-from turnbridge.chat import Call, Message
+from turnbridge.chat import Call, Message, Setup
 from turnbridge.engine.client import Caller, Engine
 from turnbridge.errors import EngineUnavailable, InvalidRequest, TooLarge
 from turnbridge.logs import fields
 from turnbridge.metrics import Metrics
 from turnbridge.render import Renderer
-from turnbridge.render.types import Reply
+from turnbridge.render.types import Reply, Tail
 from turnbridge.rollout.branch import Branch
 from turnbridge.rollout.draft import Draft
 from turnbridge.rollout.flatten import StoredTurn, wire_turn
@@ -29,7 +29,7 @@ from turnbridge.rollout.tree import Node
 from turnbridge.settings import Settings
 from turnbridge.store import Store
 from turnbridge.wire.arrays import to_json
-from turnbridge.wire.sampling import Sampling
+from turnbridge.wire.sampling import Sampling, StructuredOutputs
 from turnbridge.wire.tokens import Turn, TurnDelta
 
 log = logging.getLogger(__name__)
@@ -87,10 +87,14 @@ class Pipeline:
         tail = await offload(cost, self._renderer.render, branch.setup, ask.messages, branch.previous, max_tokens=room)
         if len(branch.media) + len(tail.placeholders) > self._settings.max_media:
             raise TooLarge(f"A branch may hold {self._settings.max_media} media items (max_media).", "messages")
-        if forced := ask.forced_call:
-            grammar = self._renderer.call_grammar(branch.setup, forced.names, parallel=forced.parallel, tail=tail)
-            sampling = structs.replace(sampling, structured_outputs=grammar)
+        if ask.form:
+            sampling = structs.replace(sampling, structured_outputs=self._grammar(ask.form, branch.setup, tail))
         return Plan(branch, tail, sampling, self._model, facts, rollout.options.max_context_tokens)
+
+    def _grammar(self, form: ReplyForm, setup: Setup, tail: Tail) -> StructuredOutputs:
+        if form.schema is None:
+            return self._renderer.call_grammar(setup, form.names, parallel=form.parallel, tail=tail)
+        return self._renderer.answer_grammar(setup, form.schema, form.names, parallel=form.parallel, tail=tail)
 
     async def _sample(self, rollout: LiveRollout, ask: Ask, flight: Flight, draft: Draft, patience: Patience) -> Reply:
         plan = draft.plan

@@ -99,7 +99,8 @@ class _Reader:
         match = history.match(self._rollout.tree)
         if self._hit and not history.is_settled_by(match, self._rollout.tree):
             return None
-        asks = self._asks(dialect, toolkit, history, match)
+        parent = (await self._rollout.branch(match.parent)).previous if match.parent else None
+        asks = self._asks(dialect, toolkit, history, match, history.tail(match, parent.reply.calls if parent else ()))
         if not previous:
             await self._remember(head, history, match, items, num_items)
         return Reading(asks, dialect.presenter(toolkit))
@@ -162,16 +163,18 @@ class _Reader:
         messages = [message for message, _ in lines]
         return History.read(start, messages, renderer.split_reasoning, setup), [end for _, end in lines]
 
-    def _asks(self, dialect: Dialect, toolkit: Toolkit, history: History, match: Match) -> list[Ask]:
-        sampling, forced_call = steer(dialect, toolkit)
-        tail, files, key = history.tail(match), self._intake.files, idempotency_key(self._request)
+    def _asks(
+        self, dialect: Dialect, toolkit: Toolkit, history: History, match: Match, tail: list[Message]
+    ) -> list[Ask]:
+        sampling, form = steer(dialect, toolkit)
+        files, key = self._intake.files, idempotency_key(self._request)
         ask = Ask(
             parent=match.parent,
             messages=tail,
             files={item.hash: files[item.hash] for sent in tail for item in sent.attachments if item.hash in files},
             setup=toolkit.setup,
             sampling=sampling,
-            forced_call=forced_call,
+            form=form,
             stream=dialect.sent.stream,
             fork=match.fork,
             marks=history.marks[match.num_matched :],
@@ -184,7 +187,7 @@ class _Reader:
                 ask,
                 sampling=for_choice(sampling, index),
                 key=f"{key}\n{index}" if key and index else key,  # no header can hold a line break
-                fingerprint=digest([history.chains[-1], wishes.previous, sampling, forced_call, wishes.n, index]),
+                fingerprint=digest([history.chains[-1], wishes.previous, sampling, form, wishes.n, index]),
             )
             for index in range(wishes.n)
         ]

@@ -7,11 +7,11 @@ from msgspec import structs
 
 from turnbridge.api.dialects.dialect import Dialect, without_nulls
 from turnbridge.api.dialects.fields import unsupported
-from turnbridge.bridge.flight import ForcedCall
+from turnbridge.bridge.flight import ReplyForm
 from turnbridge.bridge.shortcuts import Toolkit
 from turnbridge.errors import InvalidRequest
 from turnbridge.limits import invalid_request
-from turnbridge.wire.sampling import Sampling, StructuredOutputs
+from turnbridge.wire.sampling import Sampling
 
 _DISTRIBUTION = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
@@ -30,8 +30,8 @@ def template_kwargs(dialect: Dialect) -> dict[str, Any]:
     return own | asked if options.harness_sampling else asked | own
 
 
-def steer(dialect: Dialect, toolkit: Toolkit) -> tuple[Sampling, ForcedCall | None]:
-    """The keys that override the rollout's, and the call that the reply must make."""
+def steer(dialect: Dialect, toolkit: Toolkit) -> tuple[Sampling, ReplyForm | None]:
+    """The keys that override the rollout's, and the form that the reply must have."""
     own, wishes = dialect.rollout.options.sampling or Sampling(), dialect.wishes
     names = _callable(dialect, toolkit)
     is_forced = wishes.choice.mode == "required"
@@ -45,9 +45,10 @@ def steer(dialect: Dialect, toolkit: Toolkit) -> tuple[Sampling, ForcedCall | No
         stop=_joined(own.stops, [stop for stop in wishes.stops if stop]),
         stop_token_ids=_joined(own.stop_token_ids, [*wishes.stop_token_ids, *closers]),
         bad_words=_joined(own.bad_words, openers),
-        structured_outputs=None if is_forced else _grammar(dialect, toolkit, names),
+        structured_outputs=None if is_forced else wishes.grammar,
     )
-    return sampling, ForcedCall(names, wishes.parallel) if is_forced else None
+    schema = None if is_forced else wishes.schema
+    return sampling, ReplyForm(names, wishes.parallel, schema) if is_forced or schema is not None else None
 
 
 def for_choice(sampling: Sampling, index: int) -> Sampling:
@@ -98,10 +99,3 @@ def _call_closers(dialect: Dialect) -> list[int]:
     if renderer.call_closer is None:
         raise unsupported(dialect.parallel_field, "this model has no token that ends one call and no more")
     return renderer.encode(renderer.call_closer)
-
-
-def _grammar(dialect: Dialect, toolkit: Toolkit, names: list[str]) -> StructuredOutputs | None:
-    wishes = dialect.wishes
-    if wishes.schema is None:
-        return wishes.grammar
-    return dialect.bridge.renderer.answer_grammar(toolkit.setup, wishes.schema, names, parallel=wishes.parallel)
