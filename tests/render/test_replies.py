@@ -158,6 +158,12 @@ def test_forms_that_models_write_and_templates_do_not(name, text):
     assert (calls(reply), reply.content, reply.call_errors) == ([("lookup", {"code": "a"})], "", ())
 
 
+def test_a_bare_argument_name_need_not_be_a_word():
+    text = '<|tool_call>call:lookup{-i:true,a.b c:[{$ref:1},2],code:<|"|>{x-y:1,"z":<|"|>, "q-r,s:":{}}<tool_call|>'
+    arguments = {"-i": True, "a.b c": [{"$ref": 1}, 2], "code": '{x-y:1,"z":', "q-r,s:": {}}
+    assert calls(read(public("gemma4_v10"), text)) == [("lookup", arguments)]
+
+
 def test_a_json_answer_from_llama_is_not_a_call():
     assert read(public("llama3_2"), '{"name": "Ada", "age": 36}').content == '{"name": "Ada", "age": 36}'
 

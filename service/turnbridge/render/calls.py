@@ -2,6 +2,7 @@
 
 import ast
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import regex
@@ -38,6 +39,8 @@ def read_calls(
     try:
         if field.content == "xml-inline":
             _check_tags(body, field.content_args["tag_pattern"])
+        if field.content_args.get("unquoted_keys"):
+            body = _quote_keys(body, field.content_args.get("string_delims", ()))
         parsed = process_field(body, field, captures)
         calls = [_call(each, schemas, untyped) for each in (parsed if isinstance(parsed, list) else [parsed])]
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -54,6 +57,13 @@ def _check_tags(body: str, tag_pattern: str) -> None:
     rest = regex.sub(tag_pattern, "", body, flags=regex.DOTALL)
     if regex.search(r"<[^>]{0,32}(?:param|arg)", rest):
         raise ValueError("an argument's tags are incomplete")
+
+
+def _quote_keys(body: str, string_delims: Sequence[Sequence[str]]) -> str:
+    """transformers quotes only keys that are words, and tools have arguments such as `-i`."""
+    strings = [f"{regex.escape(open)}.*?{regex.escape(close)}" for open, close in string_delims]
+    pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*+"', r'(?<=[{,])(?P<key>[^"{}[\],:<]++)(?=:)'])
+    return regex.sub(pattern, lambda m: json.dumps(m["key"].strip()) if m["key"] else m[0], body, flags=regex.DOTALL)
 
 
 def _call(parsed: Any, schemas: dict[str, Any], untyped: bool) -> Call:
