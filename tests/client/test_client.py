@@ -72,6 +72,7 @@ async def test_parents_make_branches(client):
     assert [sample.turns for sample in await rollout.samples()] == paths
     assert [sample.turns for sample in await rollout.samples(left)] == [[root.id, left.id]]
     assert [sample.turns[-1] for sample in await rollout.samples([right.id, other])] == [right.id, other.id]
+    assert await rollout.samples([]) == []
 
 
 async def test_export_options(client):
@@ -116,6 +117,9 @@ async def test_messages_in_the_forms_that_callers_have(client, engine):
     for messages in (plain, (plain[0], reply.message, plain[2]), iter([plain[0], from_sdk, plain[2]])):
         await rollout.turn(messages, parent=None)
     assert len({tuple(exchange.prompt) for exchange in engine.completed[1:]}) == 1
+    for alone in (plain[1], reply.message, from_sdk):
+        await rollout.turn(alone, parent=None)
+    assert len({tuple(exchange.prompt) for exchange in engine.completed[-3:]}) == 1
 
 
 async def test_listing_filters_and_pages(client):

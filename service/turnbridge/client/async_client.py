@@ -103,8 +103,10 @@ class AsyncRollout:
         self, leaf: Leaves = None, *, messages: bool = False, routed_experts: bool = True
     ) -> list[Sample]:
         """One for each branch, oldest first, or for each turn in `leaf`."""
+        if not (leaves := _leaf_query(leaf)) and leaf is not None:  # the service would take no leaf for all of them
+            return []
         options = {"messages": messages, "media": "inline" if messages else "table", "routed_experts": routed_experts}
-        query, accept = _query(options) + _leaf_query(leaf), {"Accept": "application/msgpack"}
+        query, accept = _query(options) + leaves, {"Accept": "application/msgpack"}
         body = await self._transport.fetch(Request("GET", ("rollouts", self.id, "samples"), None, query, accept))
         return decode(body, Export, is_msgpack=True).with_urls()
 

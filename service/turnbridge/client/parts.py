@@ -4,7 +4,7 @@ import mimetypes
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pybase64
 from PIL import Image
@@ -92,7 +92,8 @@ def as_list(messages: Messages) -> list[Any]:
     """A string is one user message."""
     if isinstance(messages, str):
         return [user(messages)]
-    return [messages] if isinstance(messages, Mapping | ChatMessage | AssistantMessage) else list(messages)
+    is_one = isinstance(messages, Mapping) or hasattr(messages, "role")  # an SDK's message iterates over its fields
+    return [messages] if is_one else list(cast(Iterable[Message], messages))
 
 
 def _raw_content(message: Any) -> list[Any]:
