@@ -2,13 +2,14 @@
 
 import asyncio
 import re
+import shutil
 from contextlib import contextmanager
 
 import openai
 import pytest
 from yarl import URL
 
-from tests.deploy.fleet import KEY, answers, replica_of
+from tests.deploy.fleet import DEPLOY, KEY, answers, front_door, replica_of
 from tests.support.fake_engine import Hold, Mutate
 from tests.support.media import image_part, noise_image, user
 from tests.support.served import assert_exact, refused
@@ -138,6 +139,16 @@ async def test_a_stream_is_not_buffered_and_a_caller_that_leaves_cancels_its_tur
     whole.cancel()
     await engine.until_idle()
     assert [exchange.client_left for exchange in engine.exchanges] == [True, True]
+
+
+async def test_a_reply_may_take_longer_than_the_timeouts_for_a_silent_caller(engine, tmp_path):
+    config = shutil.copytree(DEPLOY / "haproxy", tmp_path / "haproxy") / "haproxy.cfg"
+    shortened, count = re.subn(r"(timeout (?:client|http-\S+)) \w+", r"\1 2s", config.read_text())
+    config.write_text(shortened)
+    async with front_door(tmp_path, (config, config.with_name("node.cfg"))) as fleet:
+        await fleet.start("r0", engine)
+        engine.options.request_delay = 3
+        assert count == 3 and await fleet.api.turn(await fleet.api.create(), None, "Hello")
 
 
 async def test_large_bodies_pass_both_ways_and_too_large_a_one_is_still_a_413(fleet, engine):
