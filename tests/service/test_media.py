@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.support.fake_engine import FakeEngine, Status
+from tests.support.fake_engine import FakeEngine, Status, StreamError
 from tests.support.media import (
     AUDIO_FORMATS,
     VIDEO_FORMATS,
@@ -23,7 +23,7 @@ from tests.support.media import (
     video_part,
 )
 from tests.support.served import assert_exact, refused
-from tests.support.service import OMNI, service
+from tests.support.service import OMNI, Refused, service
 
 MODES = {
     "png": ["RGB", "RGBA", "L", "LA", "P", "1"],
@@ -145,6 +145,31 @@ async def test_an_engine_that_never_caches_is_not_asked_twice_for_each_turn(api,
         await api.turn(rollout, turn, "More")
     assert len(engine.completed) == 13
     assert len(engine.exchanges) < 13 + 12
+
+
+@pytest.mark.parametrize("how", ["turn", "streamed_turn"])
+@pytest.mark.parametrize(
+    "complaint",  # those of vLLM with --mm-processor-cache-gb 0, for an image and for a video
+    [
+        "Failed to apply Qwen3VLProcessor (TypeError: only a single or a list of entries is supported",
+        "cannot unpack non-iterable NoneType object",
+    ],
+)
+async def test_an_engine_with_its_cache_off_gets_the_data(api, engine, how, complaint):
+    rollout, turn = await grow(api, 1)
+    engine.fail(Status(400, complaint))
+    await getattr(api, how)(rollout, turn, "More")
+    assert list(map(sent_data, engine.exchanges[1:])) == [[False], [True]]
+    assert_exact((await api.samples(rollout))[0], engine.completed[-1], engine)
+
+
+async def test_a_refusal_after_tokens_is_never_taken_for_a_miss(api, engine):
+    rollout, turn = await grow(api, 1)
+    engine.options.token_delay = 0.01
+    engine.fail(StreamError(2, 400))
+    with pytest.raises(Refused, match="engine_unavailable"):
+        await api.streamed_turn(rollout, turn, "More")
+    assert len(engine.exchanges) == 2
 
 
 async def test_an_engine_that_refuses_hashes_is_asked_once(start, engine):

@@ -8,6 +8,7 @@ from msgspec import Struct
 from turnbridge.engine.health import EngineHealth
 from turnbridge.engine.http import GENERATE, EngineHttp, Unreachable, read_events
 from turnbridge.engine.media_cache import SentMedia
+from turnbridge.engine.refusals import may_want_data
 from turnbridge.engine.wire import Refusal, content_part, read_chunk, request_body
 from turnbridge.metrics import Metrics
 from turnbridge.pacing import Pacer
@@ -73,10 +74,10 @@ class Engine:
         await self.generate(query, facts, caller, receive, with_data=True)
 
     def _wants_data(self, error: Refusal, sent: SentMedia) -> bool:
-        if "Cache miss" in error.message:
-            sent.missed()
-        elif "missing field `url`" in error.message:
+        if "missing field `url`" in error.message:
             sent.refuses_hashes()
+        elif may_want_data(error):
+            sent.missed()
         else:
             return False
         self._metrics.retries.labels("media_miss").inc()

@@ -49,6 +49,11 @@ def explain(error: Exception) -> str:
     return error.message if isinstance(error, BridgeError) else f"The engine cannot be reached: {error}"
 
 
+def may_want_data(error: Refusal) -> bool:
+    """With its cache off, vLLM reports no miss: a part without data fails in the model's own processor, in any way."""
+    return error.is_status and error.status in (400, 422, 500) and not _OVERLONG.search(error.message)
+
+
 def blame(error: Refusal, new_media: Sequence[Attachment], adapter: str | None) -> BridgeError:
     """The caller's error for a refusal that waiting and retrying did not mend."""
     if error.status == 404 and adapter:

@@ -82,6 +82,9 @@ _decode_response = msgspec.json.Decoder(_Response).decode
 class Refusal(Exception):
     """The engine answered with an error, as a status or inside a stream."""
 
+    is_status = True
+    """False inside a 200, where tokens may have come before it."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -94,6 +97,11 @@ def refusal(status: int, body: bytes) -> Refusal:
     except (ValueError, RecursionError):
         error = None
     return Refusal(status, error.message if isinstance(error, _ErrorDetail) else error or body.decode(errors="replace"))
+
+
+def _inside_reply(error: Refusal) -> Refusal:
+    error.is_status = False
+    return error
 
 
 def content_part(modality: str, media_hash: str, url: bytes | None) -> bytes:
@@ -123,7 +131,7 @@ def read_chunk(body: bytes, expected: bytes | memoryview) -> Chunk:
         raise EngineError(f"The engine's reply cannot be read: {str(error)[:300]}") from error
     if error_detail := response.error:
         code = error_detail.code if isinstance(error_detail, _ErrorDetail) else None
-        raise refusal(code if isinstance(code, int) else 500, body)
+        raise _inside_reply(refusal(code if isinstance(code, int) else 500, body))
     choice = response.choices[0] if response.choices else _Choice()
     details = response.usage.prompt_tokens_details if response.usage else None
     return Chunk(
