@@ -1,10 +1,15 @@
 """Readiness, and an engine that runs with the wrong flags."""
 
-import pytest
+import asyncio
 
-from tests.support.fake_engine import FakeEngine
+import pytest
+from aiohttp import web
+
+from tests.support.fake_engine import FakeEngine, Status
+from tests.support.fake_engine.routes import Routes
+from tests.support.media import user, video, video_part
 from tests.support.served import refused
-from tests.support.service import eventually, service
+from tests.support.service import QWEN, eventually, service
 
 
 async def until_unready(api, cause):
@@ -69,3 +74,30 @@ async def test_an_operator_can_choose_raw_logprobs(start, engine):
     await api.turn(rollout, None, "Hi", temperature=0.7)
     (sample,) = await api.samples(rollout)
     assert (sample["logprobs_mode"], set(sample["temperatures"])) == ("raw_logprobs", {1.0})
+
+
+async def test_a_busy_engine_is_probed_once_however_long_its_queue(tmp_path, monkeypatch):
+    generate = Routes._generate
+
+    async def queued(self, request):
+        await asyncio.sleep(5.5)  # longer than either side keeps an idle connection
+        return await generate(self, request)
+
+    monkeypatch.setattr(Routes, "_generate", queued)
+    async with FakeEngine(QWEN) as engine, service(engine.url, tmp_path, ready=False) as api:
+        await eventually(api.is_ready, timeout=30)
+        assert engine.num_probes == 1
+
+
+@pytest.mark.parametrize("how", ["turn", "streamed_turn"])
+async def test_the_500s_of_a_dead_engine_core_are_not_blamed_on_the_turn(tmp_path, monkeypatch, how):
+    """vLLM's frontend outlives its core for a while. It answers 500 to each request, and 503 to /health."""
+
+    async def health(self, request):
+        return web.Response(status=503 if engine.exchanges else 200)
+
+    monkeypatch.setattr(Routes, "_health", health)
+    async with FakeEngine(QWEN) as engine, service(engine.url, tmp_path, engine_retry_timeout=0.2) as api:
+        engine.fail(*[Status(500, "The server had an error while processing your request.")] * 9)
+        with refused(503, "engine_unavailable"):
+            await getattr(api, how)(await api.create(), None, [user(video_part(video()))])

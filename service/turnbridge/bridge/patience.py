@@ -46,6 +46,8 @@ class Patience:
 
     async def outlasts(self, error: Unreachable | Refusal, facts: EngineFacts) -> bool:
         """Waits until a failed call is worth making again, or returns False if it never is."""
+        if isinstance(error, Refusal) and error.status == 500 and not await self._health.is_alive():
+            error = Unreachable("it answers 500, and fails its health check")
         if isinstance(error, Unreachable):
             # A request that kills the engine, or always breaks its connection, must not be sent without end.
             self._num_drops += 1

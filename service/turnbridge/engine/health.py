@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 _POLL = 1.0
 _PAUSED_POLL = 0.2
 _HEALTH_TIMEOUT = 10
-_PROBE_TIMEOUT = 60
+_PAUSED_POLL_TIMEOUT = 60
+_PROBE_TIMEOUT = 3600  # its token waits in the engine's queue, behind the turns of other replicas
 
 
 class EngineHealth:
@@ -80,7 +81,7 @@ class EngineHealth:
         with suppress(Unreachable, EngineError, TimeoutError):  # the held turns will meet it themselves
             while True:
                 try:
-                    async with asyncio.timeout(_PROBE_TIMEOUT):
+                    async with asyncio.timeout(_PAUSED_POLL_TIMEOUT):
                         await one_token(self._http, self._renderer, model)
                     return
                 except Refusal as error:
@@ -90,10 +91,10 @@ class EngineHealth:
 
     async def _probe(self) -> EngineFacts:
         try:
-            witness = await self._ping()
+            witness = await self._ping(self._watch)
             try:
                 async with asyncio.timeout(_PROBE_TIMEOUT):
-                    facts = await probe(self._http, self._renderer, self._num_ranks)
+                    facts = await self._ask()
             except TimeoutError:
                 raise Refusal(503, "no token came") from None
         except (Unreachable, Refusal, EngineError) as error:
@@ -104,22 +105,43 @@ class EngineHealth:
         log.info("engine ready", extra=fields(**structs.asdict(facts)))
         return facts
 
-    async def _ping(self) -> asyncio.Transport | None:
+    async def _ask(self) -> EngineFacts:
+        """The pings keep the witness open while a busy engine takes its time, and end the wait for a dead one."""
+        asking = asyncio.create_task(probe(self._http, self._renderer, self._num_ranks))
+        asking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        try:
+            while not (await asyncio.wait([asking], timeout=_POLL))[0]:
+                self.forget("The engine is up, and has not yet answered a request for one token.")
+                await self._ping(self._watch)
+            return asking.result()
+        finally:
+            asking.cancel()
+
+    async def is_alive(self) -> bool:
+        """Asks now. vLLM's frontend outlives a dead engine core for a while, and answers 500 to every request."""
+        try:
+            await self._ping(self._http)
+        except Unreachable as error:
+            self.forget(explain(error))
+            return False
+        return True
+
+    async def _ping(self, http: EngineHttp) -> asyncio.Transport | None:
         """The connection that it went over, unless the server does not keep connections alive."""
         try:
             async with asyncio.timeout(_HEALTH_TIMEOUT):
-                await self._watch.fetch("/health")
+                await http.fetch("/health")
         except TimeoutError:
             raise Unreachable("/health did not answer") from None
         except Refusal as error:
             raise Unreachable(f"/health answered {error.status}") from error
-        transport = self._watch.last_transport
+        transport = http.last_transport
         return None if transport is None or transport.is_closing() else transport
 
     async def _run(self) -> None:
         while True:
             try:
-                await (self._ping() if self.current else self.facts())
+                await (self._ping(self._watch) if self.current else self.facts())
             except (Unreachable, Refusal, EngineError) as error:
                 self.forget(explain(error))
             await asyncio.sleep(_POLL)
