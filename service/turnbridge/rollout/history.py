@@ -1,6 +1,8 @@
 """Find the deepest stored turn that a resent history continues, and say why it forks if it does."""
 
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
 
 from msgspec import Struct
 
@@ -19,26 +21,31 @@ class Match(Struct, frozen=True):
 def match_history(tree: Tree, marks: Sequence[Mark], after: str | None = None, offset: int = 0) -> Match:
     """`marks` follow the turn `after`, whose branch has `offset` marks. From the root, the first is the setup's."""
     reached: list[tuple[str | None, int]] = [(after, 0)]
+    shared_by: dict[str, int] = {}
     for turn_id, at in reached:  # grows as it is walked
         for child in tree.children(turn_id):
             end = at + len(child.marks)
-            if end < len(marks) and _num_shared(marks, at, child) == len(child.marks):
+            shared_by[child.id] = _num_shared(marks[at:end], child.marks)
+            if end < len(marks) and shared_by[child.id] == len(child.marks):
                 reached.append((child.id, end))
     depth = max(at for _, at in reached)
     deepest = [turn_id for turn_id, at in reached if at == depth]
     seen = {turn_id for turn_id in deepest if turn_id not in tree.undelivered} or set(deepest)
     parent = deepest[0] if len(deepest) == 1 else next(turn_id for turn_id in reversed(tree.nodes) if turn_id in seen)
-    return Match(parent, depth, _fork(tree, marks, parent, depth, offset))
+    shared = [(shared_by[child.id], child) for child in reversed(tree.children(parent))]
+    return Match(parent, depth, _fork(shared, marks, parent, depth, offset))
 
 
-def _num_shared(marks: Sequence[Mark], at: int, node: Node) -> int:
-    pairs = zip(marks[at : at + len(node.marks)], node.marks, strict=False)
-    differing = (index for index, (mark, stored) in enumerate(pairs) if not mark.repeats(stored))
-    return next(differing, min(len(marks) - at, len(node.marks)))
+def _num_shared(sent: Sequence[Mark], stored: Sequence[Mark]) -> int:
+    """Most marks are plainly equal, and cost no step of Python."""
+    unequal = compress(count(), map(ne, sent, stored))
+    return next((at for at in unequal if not sent[at].repeats(stored[at])), len(sent))
 
 
-def _fork(tree: Tree, marks: Sequence[Mark], parent: str | None, at: int, offset: int) -> Fork | None:
-    shared = [(_num_shared(marks, at, child), child) for child in reversed(tree.children(parent))]
+def _fork(
+    shared: list[tuple[int, Node]], marks: Sequence[Mark], parent: str | None, at: int, offset: int
+) -> Fork | None:
+    """`shared` has the parent's children, newest first, each with how many of its marks the history repeats."""
     for num_shared, child in shared:
         if num_shared == len(child.marks) - 1 == len(marks) - at:
             return child.fork  # the same request, sampled again
