@@ -24,6 +24,7 @@ async def test_a_full_context_is_told_in_the_vendors_words(start, engine, kind, 
         await harness.say("word " * size).ask()
     error = caught.value.body["error"] if kind is Messages else caught.value.body
     assert (error["type"], error["code"]) == ("invalid_request_error", "context_length_exceeded")
+    assert error["param"] == kind.history_field
     assert error["message"].startswith(
         "prompt is too long" if kind is Messages else "This model's maximum context length is"
     )

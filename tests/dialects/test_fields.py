@@ -154,6 +154,20 @@ async def test_thinking_reaches_a_template_that_reads_it(start, engine, tmp_path
     assert prompt(engine).startswith("[own|own]")
 
 
+async def test_an_effort_that_the_template_refuses_is_named_as_it_was_sent(start, tmp_path, kind):
+    template = tmp_path / "template.jinja"
+    refusal = "{% if reasoning_effort == 'max' %}{{ raise_exception('Too much.') }}{% endif %}"
+    template.write_text(refusal + load_renderer(QWEN).chat_template)
+    param = {Chat: "reasoning_effort", Messages: "output_config.effort", Responses: "reasoning.effort"}[kind]
+    field, _, key = param.partition(".")
+    with refused(400, "invalid_request", param, "Too much"):
+        await (
+            (await kind.open(await start(chat_template=template)))
+            .say("Hi")
+            .post(**{field: {key: "max"} if key else "max"})
+        )
+
+
 @pytest.mark.parametrize(
     ("kind", "fields"),
     [
@@ -164,6 +178,10 @@ async def test_thinking_reaches_a_template_that_reads_it(start, engine, tmp_path
         (Messages, {"metadata": {"user_id": "u"}, "cache_control": {"type": "ephemeral"}, "mcp_servers": []}),
         (Messages, {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}),
         (Messages, {"thinking": {"type": "enabled", "budget_tokens": 1024}, "system": []}),
+        (
+            Messages,
+            {"messages": [{"role": "user", "content": "Hi"}, {"role": "system", "output_config": {"effort": "low"}}]},
+        ),
         (Responses, {"store": False, "include": ["reasoning.encrypted_content"], "client_metadata": {"a": "b"}}),
         (Responses, {"text": {"verbosity": "low"}, "truncation": "auto", "background": False, "input": "Hi"}),
     ],
@@ -192,7 +210,7 @@ async def test_fields_that_change_nothing(api, engine, kind, fields):
         (Chat, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0]"),
         (Chat, {"tools": [WEATHER, WEATHER]}, "tools[1]"),
         (Chat, {"response_format": {"type": "json_schema"}}, "response_format.schema"),
-        (Chat, {"chat_template_kwargs": {"messages": []}}, "template_kwargs"),
+        (Chat, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (Messages, {"container": "c"}, "container"),
         (Messages, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management.edits[0]"),
         (
@@ -245,12 +263,13 @@ async def test_hosted_tools_are_refused(api, kind, type):
         await (await kind.open(api)).say("Hi").post(tools=[{"type": type, "name": "web_search"}])
 
 
-async def test_anthropic_blocks_that_become_text(api, engine):
+@pytest.mark.parametrize("failure", [{"is_error": True}, {"status": "failed"}])
+async def test_anthropic_blocks_that_become_text(api, engine, failure):
     harness = (await Messages.open(api, tools=[WEATHER])).say("Hi")
     engine.script(f"{WEATHER_CALL}\n{WEATHER_CALL}")
     first, second = (call[0] for call in (await harness.ask()).calls)
     blocks = [
-        {"type": "tool_result", "tool_use_id": first, "is_error": True},
+        {"type": "tool_result", "tool_use_id": first} | failure,
         {"type": "tool_result", "tool_use_id": second, "content": [{"type": "tool_reference", "tool_name": "weather"}]},
         {"type": "document", "title": "Notes", "source": {"type": "text", "media_type": "text/plain", "data": "Rain."}},
     ]
@@ -267,3 +286,26 @@ async def test_omitted_thinking_stays_in_the_sample(api, engine, stream):
     assert (reply.reasoning, reply.text, reply.raw.content[0].signature) == ("", "Hello.", reply.id)
     await harness.say("And?").ask()
     assert "Secret." in prompt(engine)
+
+
+async def test_a_thread_keeps_the_system_prompt_and_tools_of_its_own_branch(api, engine):
+    harness = (await Messages.open(api, system="Be brief.")).say("Hi")
+    engine.script(*[WEATHER_CALL] * 6)
+    ids = []
+    for harness.tools in ([WEATHER], [CLOCK]):
+        ids.append((await harness.post(thread={"type": "create"}))["id"])
+
+    def going_on(turn_id, **fields):
+        thread = {"type": "continue", "previous_message_id": turn_id}
+        return harness.post(**{"thread": thread, "system": None, "tools": None} | fields)
+
+    for turn_id in ids:
+        assert (await going_on(turn_id))["stop_reason"] == "tool_use"
+    assert [(turn["parent"], turn["fork"]) for turn in (await harness.turns())[2:]] == [(id, None) for id in ids]
+    await going_on(ids[1], chat_template_kwargs={"a": 1})
+    assert (await harness.turns())[-1]["fork"]["reason"] == "template_kwargs_changed"
+    assert prompt(engine).count("Be brief.") == 1 and '"clock"' in prompt(engine)
+    with refused(404, "turn_not_found", "thread.previous_message_id"):
+        await going_on("msg_1")
+    with refused(400, "invalid_request", "system"):
+        await going_on(ids[0], system="Other.")

@@ -1,8 +1,10 @@
 """Agent frameworks, unchanged but for their base URL."""
 
+import asyncio
 import base64
 
 import agents
+import anthropic
 import openai
 import pytest
 from langchain.agents import create_agent
@@ -101,3 +103,24 @@ async def test_langchain(rollout, how, stream):
     result = await agent.ainvoke({"messages": [{"role": "user", "content": "Where is it dry?"}]})
     assert result["messages"][-1].text == SCRIPT[-1]
     assert len((await check())["media"]) == 1
+
+
+async def test_anthropics_tool_runner(rollout, stream):
+    created, weather, check = rollout
+
+    def radar(city: str) -> str:
+        """A rain map."""
+        return "No map."
+
+    runner = anthropic.Anthropic(
+        base_url=created["anthropic_base_url"], api_key=created["api_key"]
+    ).beta.messages.tool_runner(
+        model="m",
+        max_tokens=1000,
+        system="Use the tools.",
+        tools=[anthropic.beta_tool(weather), anthropic.beta_tool(radar)],
+        messages=[{"role": "user", "content": "Where is it dry?"}],
+        stream=stream,
+    )
+    assert (await asyncio.to_thread(runner.until_done)).content[0].text == SCRIPT[-1]
+    await check()

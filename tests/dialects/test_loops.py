@@ -6,7 +6,7 @@ import pytest
 
 from tests.dialects.harnesses import HARNESSES, Chat, Messages, Responses, call_text
 from tests.support.fake_engine import FakeEngine, Hold
-from tests.support.media import audio, image, input_audio_part, noise_image, user, video, video_part
+from tests.support.media import audio, data_url, image, input_audio_part, noise_image, user, video, video_part
 from tests.support.served import WEATHER, assert_exact
 from tests.support.service import OMNI, QWEN, load_renderer, service
 
@@ -92,9 +92,10 @@ async def test_a_rollout_goes_on_after_a_restart_and_from_a_native_turn(engine, 
 async def test_audio_and_video_keep_their_order(tmp_path, kind):
     clip = video_part(video())
     clip = clip if kind is Chat else {"type": "input_video", "video_url": clip["video_url"]["url"]}
+    tone = {"type": "audio_url" if kind is Chat else "input_audio", "audio_url": data_url(audio(220), "audio/wav")}
     async with FakeEngine(OMNI) as engine, service(engine.url, tmp_path, OMNI) as api:
         harness = await kind.open(api)
-        for parts in ([input_audio_part(audio()), kind.image(image())], [clip, input_audio_part(audio(220))]):
+        for parts in ([input_audio_part(audio()), kind.image(image())], [clip, tone]):
             harness.history.append(user(*parts))
             await harness.ask()
         (sample,) = await harness.samples()
@@ -186,10 +187,12 @@ async def test_counting_tokens_gives_the_next_prompt_and_stores_nothing(api, eng
 
 
 async def test_both_sdks_list_the_model(start, engine, kind):
-    models = (await kind.open(await start(api_key="operator"), {"max_context_tokens": 999})).client.models
+    harness = await kind.open(await start(api_key="operator"), {"max_context_tokens": 999})
+    models = harness.client.models
     (model,) = await asyncio.to_thread(lambda: list(models.list()))
     assert (model.id, model.max_model_len, model.max_input_tokens) == (QWEN, 999, 999)
     assert (await asyncio.to_thread(models.retrieve, "any/name")).id == "any/name"
+    assert (await harness.api.call("GET", f"/rollouts/{harness.rollout}/v1/models/any/name"))["id"] == "any/name"
 
 
 async def test_later_system_messages_reach_a_template_that_prints_only_the_first(api, engine, kind):

@@ -116,3 +116,16 @@ async def test_custom_and_namespaced_tools_as_codex_sends_them(api, engine, stre
     await harness.ask(**fields)
     await harness.say("And?").ask(**fields)
     assert [turn["fork"] and turn["fork"]["reason"] for turn in await harness.turns()][4:] == ["tools_changed", None]
+
+
+@pytest.mark.parametrize("arguments", [{"patch": "a"}, {"input": "a", "more": 1}, {"input": 1}, {"input": '{"a": 1}'}])
+async def test_a_custom_call_goes_on_whatever_arguments_the_model_wrote(api, engine, arguments):
+    harness = (await Responses.open(api)).say("Hi")
+    engine.script(call_text("patch", **arguments))
+    (call,) = (await harness.ask(tools=[PATCH])).raw.output
+    harness.history.append({"type": "custom_tool_call_output", "call_id": call.call_id, "output": "No."})
+    await harness.post(tools=[PATCH])
+    harness.history[1]["input"] += "b"
+    await harness.post(tools=[PATCH])
+    forks = [turn["fork"] and turn["fork"]["reason"] for turn in await harness.turns()]
+    assert forks == [None, None, "tool_call_changed"]

@@ -8,6 +8,7 @@ from blake3 import blake3
 from msgspec import Struct
 
 from turnbridge.chat import Attachment, Call, Message, Role, Setup
+from turnbridge.rollout import free_text
 
 SplitReasoning = Callable[[str], tuple[str | None, str]]
 
@@ -81,6 +82,8 @@ def _arguments(call: Call, tools: Sequence[dict[str, Any]]) -> object:
     if not isinstance(arguments, dict):
         return arguments
     function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == call.name), {})
+    if function.get("parameters") == free_text.PARAMETERS:  # its harness has seen no more than this
+        return free_text.text_of(call.arguments)
     schemas = (function.get("parameters") or {}).get("properties") or {}
     return {name: value for name, value in arguments.items() if not _is_default(value, schemas.get(name))}
 

@@ -69,6 +69,7 @@ class ChatRequest(Request, frozen=True, kw_only=True):
 class Chat(Dialect):
     history_field = "messages"
     splits_replies = False
+    effort_field = "reasoning_effort"
     sent: ChatRequest
 
     def read(self, fields: Fields) -> None:

@@ -79,7 +79,11 @@ class Dialect(ABC):
     """Whether the history may be the text of one user message."""
     prefills: ClassVar[bool] = False
     """Whether an assistant message at the end asks for its own continuation."""
+    keeps_tools: ClassVar[bool] = False
+    """Whether a request that names a previous turn and no tools has that turn's."""
+    previous_field: ClassVar[str] = "previous_response_id"
     parallel_field: ClassVar[str] = "parallel_tool_calls"
+    effort_field: ClassVar[str]
 
     sent: Request
     wishes: Wishes

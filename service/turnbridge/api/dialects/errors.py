@@ -13,6 +13,14 @@ def openai_error(error: BridgeError) -> dict[str, Any]:
     return {"error": _detail(error, kind, "This model's maximum context length is", " exceeded.")}
 
 
+def responses_error(error: BridgeError) -> dict[str, Any]:
+    """The core knows a history as `messages`."""
+    body = openai_error(error)
+    if error.param == "messages" and not error.message.startswith("messages"):  # else it was sent, and is unknown
+        body["error"]["param"] = "input"
+    return body
+
+
 def anthropic_error(error: BridgeError) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     return {"type": "error", "error": _detail(error, kind, "prompt is too long", ":")}

@@ -60,6 +60,7 @@ class _Block(Struct, frozen=True):
     tool_use_id: str | None = None
     content: "str | list[_Block] | dict[str, Any] | None" = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 class _Message(Struct, frozen=True):
@@ -109,6 +110,11 @@ class _ContextManagement(Struct, frozen=True):
     edits: list[_Edit] | None = None
 
 
+class _Thread(Struct, frozen=True):
+    type: Literal["create", "continue"]
+    previous_message_id: str | None = None
+
+
 class MessagesRequest(Request, frozen=True, kw_only=True):
     system: str | list[_Block] = ""
     max_tokens: Positive | None = None
@@ -118,13 +124,18 @@ class MessagesRequest(Request, frozen=True, kw_only=True):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
     context_management: _ContextManagement = _ContextManagement()
+    thread: _Thread = _Thread("create")
+    """Every turn is held anyway. The SDK's tool runner sends this unasked."""
 
 
 class Messages(Dialect):
     history_field = "messages"
     splits_replies = True
     prefills = True
+    keeps_tools = True
+    previous_field = "thread.previous_message_id"
     parallel_field = "tool_choice.disable_parallel_tool_use"
+    effort_field = "output_config.effort"
     sent: MessagesRequest
 
     def read(self, fields: Fields) -> None:
@@ -132,10 +143,16 @@ class Messages(Dialect):
         for index, edit in enumerate(sent.context_management.edits or ()):
             if not edit.does_nothing:
                 raise unsupported(f"context_management.edits[{index}]", "the service never edits a history")
+        is_continued = sent.thread.type == "continue"
+        if is_continued and sent.system:
+            raise unsupported("system", "a thread keeps the one that it was created with")
         choice, output = sent.tool_choice, sent.output_config.format or sent.output_format
         names = [need(choice.name, "tool_choice", "name")] if choice.type == "tool" else None
         self.wishes = Wishes(
             system=Message("system", _system_parts(sent.system), origin="system") if sent.system else None,
+            previous=need(sent.thread.previous_message_id or None, "thread", "previous_message_id")
+            if is_continued
+            else None,
             max_tokens=sent.max_tokens,
             stops=sent.stop_sequences,
             choice=ToolChoice(_MODES[choice.type], names),
@@ -151,6 +168,8 @@ class Messages(Dialect):
 
     def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
         sent = decode_json(item, _Message, self.settings, origin)
+        if sent.role == "system" and not sent.content:  # it may be there for its settings alone
+            return
         content = sent.content or "" if sent.role == "assistant" else need(sent.content, origin, "content")
         if isinstance(content, str) or not content:
             yield Message(sent.role, _content(content, origin, intake), origin=origin)
@@ -207,7 +226,8 @@ def _with_results(role: Role, blocks: list[tuple[_Block, str]], origin: str, int
             yield Message(role, tuple(part for block, at in run for part in _parts(block, at, intake)), origin=origin)
             continue
         for block, at in run:
-            parts = _content(block.content, f"{at}.content", intake) or (("Error",) if block.is_error else ())
+            has_failed = block.is_error or block.status == "failed"
+            parts = _content(block.content, f"{at}.content", intake) or (("Error",) if has_failed else ())
             yield Message("tool", parts, call_id=block.tool_use_id or None, origin=at)
 
 

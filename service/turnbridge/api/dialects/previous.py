@@ -1,4 +1,4 @@
-"""The history that `previous_response_id` stands for."""
+"""The history that a previous turn's id stands for."""
 
 from msgspec import structs
 
@@ -15,8 +15,7 @@ INSTRUCTIONS = "instructions"
 async def start_after(
     rollout: LiveRollout, turn_id: str, setup: Mark, instructions: Message | None
 ) -> tuple[Position, list[Message]]:
-    """Where a request's input goes on from, and the messages before it. Instructions and tools do not carry over."""
-    rollout.tree.get(turn_id, "previous_response_id")
+    """Where a request's input goes on from, and the messages before it. Instructions do not carry over."""
     path = rollout.tree.path(turn_id)
     (root,) = await rollout.records(path[:1])
     first = root.messages[0]

@@ -82,9 +82,11 @@ class _Reader:
             return None
         dialect, items = parsed
         await offload(_ITEM_COST * len(items) // 8, self._find_tools, dialect, items)
-        toolkit = await self._toolkit(dialect)
+        if previous := dialect.wishes.previous:
+            self._rollout.tree.get(previous, dialect.previous_field)
+        toolkit = await self._toolkit(dialect, previous if dialect.keeps_tools else None)
         system = dialect.wishes.system and without_billing_line(dialect.wishes.system)
-        head, previous = digest([toolkit.mark, system]), dialect.wishes.previous
+        head = digest([toolkit.mark, system])
         if self._hit and (previous or self._hit.checkpoint.head != head):
             return None
         if self._hit:
@@ -129,16 +131,25 @@ class _Reader:
     def _origin(self, index: int) -> str:
         return f"{self._kind.history_field}[{self._num_skipped + index}]"
 
-    async def _toolkit(self, dialect: Dialect) -> Toolkit:
+    async def _toolkit(self, dialect: Dialect, kept_from: str | None) -> Toolkit:
+        """A request without tools gets those of the turn `kept_from`, or else the rollout's."""
+        fallback = (await self._rollout.branch(kept_from) if kept_from else self._rollout).setup.tools
+        root = kept_from and self._rollout.tree.path(kept_from)[0].id
         kwargs, recent = template_kwargs(dialect), self._rollout.shortcuts.toolkits
         lists = {"tools": dialect.sent.tools} | self._item_tools
-        key = digest([self._kind.__name__, list(lists.values()), kwargs])
+        key = digest([self._kind.__name__, list(lists.values()), kwargs, root])
         size = sum(map(len, lists.values())) + self._rollout.row.options_size + len(msgspec.json.encode(kwargs))
 
         def make() -> Toolkit:
             tools = [tool for origin, sent in lists.items() for tool in dialect.tools(sent, origin)]
-            setup = Setup(tools or self._rollout.setup.tools, kwargs)
-            self._bridge.renderer.check_setup(setup)
+            setup = Setup(tools or fallback, kwargs)
+            try:
+                self._bridge.renderer.check_setup(setup)
+            except InvalidRequest as error:
+                if error.param == "template_kwargs":  # the rollout's own passed when it was created
+                    is_effort = dialect.wishes.effort and not dialect.sent.chat_template_kwargs
+                    error.param = dialect.effort_field if is_effort else "chat_template_kwargs"
+                raise
             return Toolkit(setup, mark_setup(setup), dialect.aliases, 8 * size)
 
         toolkit = recent.entries.get(key) or await offload(TEXT_COST * size, make)

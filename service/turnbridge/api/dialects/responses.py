@@ -9,12 +9,13 @@ from turnbridge.api.dialects import openai
 from turnbridge.api.dialects.dialect import NO_TOOLS, Dialect, Request, Tool, ToolChoice, Wishes, function_tool
 from turnbridge.api.dialects.fields import Fields, Unsupported, need, read_fields, unsupported, unusable
 from turnbridge.api.dialects.previous import INSTRUCTIONS
-from turnbridge.api.dialects.responses_items import CUSTOM_INPUT, Item, flat_name, read_item, referred_to, split_item_id
+from turnbridge.api.dialects.responses_items import Item, flat_name, read_item, referred_to, split_item_id
 from turnbridge.api.dialects.responses_reply import ResponsesReply
 from turnbridge.bridge.shortcuts import Alias, Toolkit
 from turnbridge.chat import Message
 from turnbridge.limits import decode_json
 from turnbridge.media.intake import Intake
+from turnbridge.rollout import free_text
 from turnbridge.wire.sampling import Positive
 
 _IGNORED = openai.IGNORED | {
@@ -32,7 +33,6 @@ _REFUSED = openai.REFUSED | {
     "context_management": Unsupported("the service never edits a history"),
 }
 _ADDITIONAL_TOOLS = "additional_tools"
-_CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
 
 
 class _Grammar(Struct, frozen=True):
@@ -87,6 +87,7 @@ class Responses(Dialect):
     history_field = "input"
     splits_replies = True
     takes_text = True
+    effort_field = "reasoning.effort"
     sent: ResponsesRequest
 
     def read(self, fields: Fields) -> None:
@@ -121,7 +122,7 @@ class Responses(Dialect):
             alias = Alias(namespace.name if namespace else None, tool.name, tool.type == "custom")
             name = flat_name(alias.namespace, tool.name)
             self.aliases[name] = alias
-            parameters = _CUSTOM_PARAMETERS if alias.is_custom else tool.parameters
+            parameters = free_text.PARAMETERS if alias.is_custom else tool.parameters
             yield function_tool(name, _description(tool, namespace), parameters)
 
     def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
@@ -161,5 +162,5 @@ def _choice(sent: Literal["auto", "none", "required"] | _Choice) -> ToolChoice:
 def _description(tool: _Tool, namespace: _Tool | None) -> str | None:
     lines = [namespace.description if namespace else None, tool.description]
     if tool.format and tool.format.definition:
-        lines.append(f"`{CUSTOM_INPUT}` must fit this {tool.format.syntax} grammar:\n{tool.format.definition}")
+        lines.append(f"`{free_text.ARGUMENT}` must fit this {tool.format.syntax} grammar:\n{tool.format.definition}")
     return "\n\n".join(filter(None, lines)) or tool.description

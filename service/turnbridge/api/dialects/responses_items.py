@@ -3,17 +3,14 @@
 import re
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from turnbridge.api.dialects.fields import need, unusable
 from turnbridge.chat import Attachment, Message
 from turnbridge.errors import TurnNotFound
 from turnbridge.media.intake import Intake
+from turnbridge.rollout import free_text
 from turnbridge.wire.messages import Function, InputAudio, MediaUrl, Part, ToolCall
-
-CUSTOM_INPUT = "input"
-"""The one argument of the function that stands for a custom tool."""
 
 ItemKind = Literal["rs", "msg", "fc"]
 
@@ -24,7 +21,7 @@ _PART_TYPES = {
     "text": "text",
     "refusal": "refusal",
     "input_image": "image_url",
-    "input_audio": "input_audio",
+    "input_audio": "audio_url",
     "input_video": "video_url",
 }
 
@@ -34,6 +31,7 @@ class _Part(Struct, frozen=True):
     text: str | None = None
     refusal: str | None = None
     image_url: MediaUrl | str | None = None
+    audio_url: MediaUrl | str | None = None
     video_url: MediaUrl | str | None = None
     input_audio: InputAudio | None = None
 
@@ -96,7 +94,7 @@ def read_item(item: Item, origin: str, intake: Intake) -> Message:
             text = pieces if isinstance(pieces, str) else "".join(piece.text or "" for piece in pieces)
             return Message("assistant", reasoning=text or None, origin=origin)
         case "function_call" | "custom_tool_call":
-            arguments = item.arguments if item.type == "function_call" else {CUSTOM_INPUT: item.input or ""}
+            arguments = item.arguments if item.type == "function_call" else {free_text.ARGUMENT: item.input or ""}
             function = Function(flat_name(item.namespace, need(item.name, origin, "name")), arguments)
             call = intake.call(ToolCall(id=item.call_id, function=function), origin)
             return Message("assistant", calls=(call,), origin=origin)
@@ -105,13 +103,6 @@ def read_item(item: Item, origin: str, intake: Intake) -> Message:
             return Message("tool", parts, call_id=item.call_id or None, origin=origin)
     advice = "The types are message, reasoning, item_reference, additional_tools, and tool calls and their outputs."
     raise unusable("item", item.type, origin, advice)
-
-
-def custom_input(call: Function) -> str:
-    """Where the model wrote other arguments than it was asked for, the harness gets them as they are."""
-    arguments = str(call.arguments)
-    text = msgspec.json.decode(arguments).get(CUSTOM_INPUT)
-    return text if isinstance(text, str) else arguments
 
 
 def _parts(content: str | list[_Part] | None, origin: str, intake: Intake) -> tuple[str | Attachment, ...]:
@@ -123,5 +114,5 @@ def _parts(content: str | list[_Part] | None, origin: str, intake: Intake) -> tu
 def _part(part: _Part, origin: str, intake: Intake) -> str | Attachment:
     if part.type not in _PART_TYPES:
         raise unusable("part", part.type, origin, f"The types are {', '.join(_PART_TYPES)}.")
-    field = _PART_TYPES[part.type]
+    field = part.type if part.type == "input_audio" and part.input_audio else _PART_TYPES[part.type]
     return intake.part(Part(field, **{field: need(getattr(part, field), origin, field)}), origin)

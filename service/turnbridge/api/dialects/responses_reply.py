@@ -9,11 +9,12 @@ from typing import Any, Literal
 from msgspec import Raw
 
 from turnbridge.api.answer import event
-from turnbridge.api.dialects.errors import openai_error
+from turnbridge.api.dialects.errors import responses_error
 from turnbridge.api.dialects.openai import KEEPALIVE
-from turnbridge.api.dialects.responses_items import ItemKind, custom_input, item_id
+from turnbridge.api.dialects.responses_items import ItemKind, item_id
 from turnbridge.bridge.shortcuts import Alias
 from turnbridge.errors import BridgeError, ContextLengthExceeded
+from turnbridge.rollout import free_text
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.messages import ToolCall
 from turnbridge.wire.tokens import Turn, TurnDelta, Usage
@@ -88,7 +89,7 @@ class _Output:
     def _call(self, call: ToolCall) -> Events:
         alias = self._aliases.get(call.function.name) or Alias(None, call.function.name, False)
         kind, field = ("custom_tool_call", "input") if alias.is_custom else ("function_call", "arguments")
-        text = custom_input(call.function) if alias.is_custom else call.function.arguments
+        text = free_text.text_of(str(call.function.arguments)) if alias.is_custom else call.function.arguments
         names = {"name": alias.name} | ({"namespace": alias.namespace} if alias.namespace else {})
         yield from self._start("fc", {"type": kind, "call_id": call.id, field: ""} | names)
         yield f"{kind}_{field}.delta", self._at(delta=text)
@@ -125,7 +126,7 @@ class ResponsesReply:
 
     def error(self, error: BridgeError) -> bytes:
         """OpenAI's SDKs raise on the first event, and Codex reads the second."""
-        body = openai_error(error)
+        body = responses_error(error)
         first = event(body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}, "error")
         code = "invalid_prompt" if error.status < 429 else "server_error"
         cause = body["error"] | {"code": error.code if isinstance(error, ContextLengthExceeded) else code}

@@ -9,7 +9,7 @@ from aiohttp import web
 from turnbridge.api.answer import answer
 from turnbridge.api.dialects.chat import Chat
 from turnbridge.api.dialects.dialect import Dialect
-from turnbridge.api.dialects.errors import anthropic_error, openai_error
+from turnbridge.api.dialects.errors import anthropic_error, openai_error, responses_error
 from turnbridge.api.dialects.messages import Messages
 from turnbridge.api.dialects.reading import read_request
 from turnbridge.api.dialects.responses import Responses
@@ -80,11 +80,15 @@ def _count(path: str, kind: type[Dialect], form: ErrorForm, extra: Json, referen
 
 ROUTES = (
     _turn("/chat/completions", Chat, openai_error, "OpenAI's Chat Completions", f"{_OPENAI}/chat"),
-    _turn("/responses", Responses, openai_error, "OpenAI's Responses", f"{_OPENAI}/responses"),
+    _turn("/responses", Responses, responses_error, "OpenAI's Responses", f"{_OPENAI}/responses"),
     _turn("/messages", Messages, anthropic_error, "Anthropic's Messages", f"{_ANTHROPIC}/messages"),
     _count("/messages/count_tokens", Messages, anthropic_error, {}, f"{_ANTHROPIC}/messages-count-tokens"),
     _count(
-        "/responses/input_tokens", Responses, openai_error, {"object": "response.input_tokens"}, f"{_OPENAI}/responses"
+        "/responses/input_tokens",
+        Responses,
+        responses_error,
+        {"object": "response.input_tokens"},
+        f"{_OPENAI}/responses",
     ),
     *(
         Route(
@@ -92,7 +96,7 @@ ROUTES = (
         )
         for path, handler, summary in (
             ("/models", list_models, "List the one model"),
-            ("/models/{name}", get_model, "Describe the model, under any name"),
+            ("/models/{name:.+}", get_model, "Describe the model, under any name"),
         )
     ),
 )
