@@ -124,6 +124,33 @@ async def test_one_rollouts_key_cannot_fill_the_service(start):
     second.close()
 
 
+@pytest.mark.parametrize("is_sandboxed", [False, True])
+async def test_keyed_turns_whose_callers_left_are_bounded_too(start, engine, is_sandboxed):
+    api = await start(api_key="operator", max_requests=8, max_bytes_in_flight=8000, max_body_bytes=1000)
+    made = await api.call("POST", "/rollouts")
+
+    def ask(key):
+        headers = {"Idempotency-Key": key, "Authorization": f"Bearer {made['api_key'] if is_sandboxed else 'operator'}"}
+        body = {"model": "any", "messages": [user("Hi")]}
+        return api.call("POST", f"/rollouts/{made['id']}/v1/chat/completions", body, headers=headers)
+
+    engine.hold()
+    for number in range(2 if is_sandboxed else 8):
+        running = asyncio.create_task(ask(str(number)))
+        await engine.until_held(number + 1)
+        running.cancel()
+        await until_in_flight(api, 0)
+    with refused(429, "overloaded"):
+        await ask("one more")
+    engine.release()
+
+    async def is_freed():
+        return await api.metric("request_bytes_in_flight") == 0
+
+    await eventually(is_freed)
+    await ask("one more")
+
+
 async def test_a_body_that_never_arrives_frees_its_place(start):
     reader, writer = await stalled_upload(await start(body_timeout=0.1), "/rollouts", 900)
     assert b"body_timeout" in await reader.readuntil(b"}}")

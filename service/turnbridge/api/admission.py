@@ -25,6 +25,8 @@ class _Pool:
 class Ticket:
     def __init__(self, pools: list[_Pool]) -> None:
         self.num_bytes = 0
+        self.keyed_turns: list[asyncio.Task[None]] = []
+        """They run on if the request ends first."""
         self._pools = pools
 
     def grow_to(self, num_bytes: int) -> None:
@@ -32,12 +34,12 @@ class Ticket:
         if more > 0:
             if any(pool.num_bytes + more > pool.max_bytes for pool in self._pools):
                 raise Overloaded("Too many request bytes are in flight (max_bytes_in_flight).")
-            self._add(more)
+            self.add(more)
 
     def shrink_to(self, num_bytes: int) -> None:
-        self._add(min(num_bytes - self.num_bytes, 0))
+        self.add(min(num_bytes - self.num_bytes, 0))
 
-    def _add(self, num_bytes: int) -> None:
+    def add(self, num_bytes: int) -> None:
         self.num_bytes += num_bytes
         for pool in self._pools:
             pool.num_bytes += num_bytes
@@ -51,6 +53,7 @@ class Admission:
         self.pacer = Pacer()
         self._max_body = settings.max_body_bytes
         self._shares: dict[str, _Pool] = {}
+        self._orphans: set[asyncio.Task[None]] = set()
 
     @contextmanager
     def admit(self, sandboxed_in: str | None) -> Iterator[Ticket]:
@@ -66,13 +69,27 @@ class Admission:
         try:
             yield ticket
         finally:
-            ticket.shrink_to(0)
+            for task in ticket.keyed_turns:
+                if not task.done() and task not in self._orphans:
+                    self._adopt(task, ticket.num_bytes, pools, sandboxed_in)
             for pool in pools:
                 pool.num_requests -= 1
-            if sandboxed_in is not None and not pools[1].num_requests:
-                del self._shares[sandboxed_in]
+            self._release(ticket, sandboxed_in)
             if not self.all.num_requests:
                 self.is_idle.set()
+
+    def _adopt(self, task: asyncio.Task[None], size: int, pools: list[_Pool], sandboxed_in: str | None) -> None:
+        """A turn with no caller keeps its bytes, and at least a request's part of them, which bounds their number."""
+        ticket = Ticket(pools)
+        ticket.add(max(size, self.all.max_bytes // self.all.max_requests, 1))
+        self._orphans.add(task)
+        task.add_done_callback(self._orphans.discard)
+        task.add_done_callback(lambda _: self._release(ticket, sandboxed_in))
+
+    def _release(self, ticket: Ticket, sandboxed_in: str | None) -> None:
+        ticket.shrink_to(0)
+        if sandboxed_in is not None and not ((share := self._shares[sandboxed_in]).num_requests or share.num_bytes):
+            del self._shares[sandboxed_in]
 
     def _new_share(self) -> _Pool:
         whole = self.all

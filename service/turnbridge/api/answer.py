@@ -56,6 +56,7 @@ async def answer(
     with ExitStack() as stack:
         flights = [stack.enter_context(bridge.turns.watch(rollout, ask, changed)) for ask in asks]
         request[TURN_ID] = flights[0].turn_id
+        request[TICKET].keyed_turns = [flight.task for flight in flights if flight.key and flight.task]
         response: web.StreamResponse
         if asks[0].stream:
             response = web.StreamResponse(headers=_STREAM_HEADERS)
