@@ -56,7 +56,7 @@ async def report_of(command):
 
 @contextlib.asynccontextmanager
 async def started(command, config=None, **settings):
-    child = ChildEngine(Settings(model="org/model", engine_command=command, **settings), config or {})
+    child = ChildEngine(Settings(**{"model": "org/model", "engine_command": command} | settings), config or {})
     await child.start()
     try:
         yield child
@@ -200,3 +200,8 @@ async def test_what_cannot_start_says_why(program, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     assert "scripts/build-engine" in await refusal(None)
+
+
+async def test_a_folder_under_home_reaches_the_child_spelled_out(program):
+    async with started(command := program(), model="~/model"):
+        assert (await report_of(command))["flags"][1] == str(Path.home() / "model")

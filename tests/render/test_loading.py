@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -148,6 +149,28 @@ def test_a_profile_can_borrow_a_shipped_format_and_bring_a_template(tmp_path):
     bridge = Renderer.load(model, profile=profile)
     assert (bridge.chat_template, bridge.profile_names) == (WITH_TOOL_LIST, ("hermes", "mine.toml"))
     assert parse(bridge, bridge.encode('<tool_call>{"name": "lookup"}</tool_call>')).calls[0].arguments == "{}"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mine.jinja", "\ufeff" + CHAT.replace("\n", "\r\n")),
+        ("chat_template.json", json.dumps({"chat_template": CHAT})),
+    ],
+)
+def test_a_template_and_a_profile_are_read_as_people_keep_them(tmp_path, monkeypatch, name, text):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = made(tmp_path / "model", "{# <|start|><|end|> #}")
+    written(tmp_path / name, text)
+    written(tmp_path / "mine.toml", f'\ufeffchat_template = "{name}"\r\n')
+    assert Renderer.load(model, chat_template=tmp_path / name).chat_template == CHAT
+    assert Renderer.load(model, profile=Path("~/mine.toml")).chat_template == CHAT
+
+
+@pytest.mark.parametrize(("name", "text"), [("mine.jinja", ""), ("config.json", "{}")])
+def test_a_file_that_holds_no_template_is_named(tmp_path, name, text):
+    with pytest.raises(StartupError, match=f"{name} holds no chat template"):
+        Renderer.load(made(tmp_path / "model", CHAT), chat_template=written(tmp_path / name, text))
 
 
 def test_the_checkpoints_own_response_template_is_used(tmp_path):

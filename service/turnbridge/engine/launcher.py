@@ -61,7 +61,8 @@ class ChildEngine:
     def __init__(self, settings: Settings, config: dict[str, Any]) -> None:
         self.url = ""
         self._settings = settings
-        self._command = [_find_program(settings.engine_command), "serve", settings.model, *_flags(settings, config)]
+        model = os.path.expanduser(settings.model)  # noqa: PTH111 (a Hub name is no path)
+        self._command = [_find_program(settings.engine_command), "serve", model, *_flags(settings, config)]
         self._output: collections.deque[_Line] = collections.deque(maxlen=500)
         self._exited: concurrent.futures.Future[str] = concurrent.futures.Future()
         self._folder = ""

@@ -44,9 +44,18 @@ def config_value(config: dict[str, Any], *keys: str) -> Any:
 
 def read_text(path: Path, what: str) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(f"Cannot read the {what} {path}: {error}") from error
+
+
+def read_template(path: Path) -> str:
+    """Jinja would take a checkpoint's chat_template.json as it stands, and print the JSON around the template."""
+    text = read_text(path, "chat template")
+    template = _read_json(path.expanduser()).get("chat_template") if path.suffix == ".json" else text
+    if not (template and isinstance(template, str)):
+        raise StartupError(f"{path} holds no chat template.")
+    return template
 
 
 def load_checkpoint(model: str) -> Checkpoint:

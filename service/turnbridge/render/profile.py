@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from turnbridge.chat import MM_TOKEN_TYPES, Modality
 from turnbridge.errors import StartupError
-from turnbridge.render.checkpoint import Checkpoint, config_value, read_text
+from turnbridge.render.checkpoint import Checkpoint, config_value, read_template, read_text
 
 SHIPPED = Path(__file__).parent / "profiles"
 ENCODERS: dict[Modality, str] = {"image": "vision_config", "video": "vision_config", "audio": "audio_config"}
@@ -110,7 +110,7 @@ def choose_profile(
 
     paths = [template_path, own.chat_template, *(shipped[name].chat_template for name in own.extends + fitting(""))]
     path = next(filter(None, paths), None)
-    template = read_text(Path(path), "chat template") if path else checkpoint.chat_template
+    template = read_template(Path(path)) if path else checkpoint.chat_template
     if not template:
         raise StartupError("The checkpoint has no chat template. Give one with --chat-template FILE.")
 
