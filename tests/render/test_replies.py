@@ -86,6 +86,7 @@ def test_a_call_inside_reasoning_is_reasoning():
         ("qwen3_coder", "<tool_call>\n<function=lookup>\n<parameter=code>\na\n</function>\n</tool_call>"),
         ("glm4moe", "<tool_call>lookup\n<arg_key>code</arg_key>\n</tool_call>"),
         ("granite 3.1", '<|tool_call|>[{"name": "lookup"'),
+        ("gemma4_v10", "<|tool_call>call:lookup{'limit':1}<tool_call|>"),
     ],
     ids=lambda value: value[:60],
 )

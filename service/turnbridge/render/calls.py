@@ -62,7 +62,7 @@ def _check_tags(body: str, tag_pattern: str) -> None:
 def _quote_keys(body: str, string_delims: Sequence[Sequence[str]]) -> str:
     """transformers quotes only keys that are words, and tools have arguments such as `-i`."""
     strings = [f"{regex.escape(open)}.*?{regex.escape(close)}" for open, close in string_delims]
-    pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*+"', r'(?<=[{,])(?P<key>[^"{}[\],:<]++)(?=:)'])
+    pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*+"', r"""(?<=[{,])(?P<key>[^"'{}[\],:<]++)(?=:)"""])
     return regex.sub(pattern, lambda m: json.dumps(m["key"].strip()) if m["key"] else m[0], body, flags=regex.DOTALL)
 
 
