@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 _WINDOW = 16384
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
+_HALF_PAIR = re.compile(rb"\\u(?<!\\\\u)[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _FIELD = re.compile(r"(?:unknown|missing required) field `(.*?)`")
 
 
@@ -24,7 +25,10 @@ def decode_json(data: bytes | msgspec.Raw, shape: type[T], settings: Settings, o
     except msgspec.ValidationError as error:
         raise invalid_request(str(error), origin) from error
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequest(f"The body is not valid JSON: {error}", origin or None) from error
+        # Text cut inside an emoji has one, and msgspec may call that a truncated body.
+        half = _HALF_PAIR.search(memoryview(data))
+        cause = f"{half[0].decode()} at byte {half.start()} is half of a surrogate pair." if half else error
+        raise InvalidRequest(f"The body is not valid JSON: {cause}", origin or None) from error
     except RecursionError as error:
         raise _too_deep(settings, origin) from error
     _check_depth(value, settings, origin)

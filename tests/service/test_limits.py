@@ -79,6 +79,11 @@ async def test_bodies_as_they_come(start):
             await api.call("POST", "/rollouts", data=body, headers=headers)
 
 
+async def test_text_cut_inside_an_emoji_is_named(api):
+    with refused(400, "invalid_request", match="ud83d at byte 23 is half of a surrogate pair"):
+        await api.create(group="🙂\ud83d")
+
+
 async def stalled_upload(api, path, length, key=""):
     """Sends the headers of a request, and none of its body."""
     reader, writer = await asyncio.open_connection(*api.url.removeprefix("http://").split(":"))

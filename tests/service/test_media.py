@@ -189,3 +189,17 @@ async def test_a_video_that_the_engine_fails_on_is_named(api, engine):
     engine.fail(*[Status(500)] * 3)
     with refused(400, "invalid_media", "messages[0].content[0]", "two frames"):
         await api.turn(await api.create(), None, [user(video_part(video(frames=1)))])
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "Choice '[]' cannot be an empty list",
+        "thinking_token_budget is set but reasoning_config is not configured.",
+        "min_count must be >= 2 to detect repetitive patterns in engine output.",
+    ],
+)
+async def test_sampling_that_the_engine_refuses_is_not_blamed_on_the_media(api, engine, complaint):
+    engine.fail(Status(400, complaint))
+    with refused(400, "invalid_request", "sampling"):
+        await api.turn(await api.create(), None, [user(image_part(image()))])
