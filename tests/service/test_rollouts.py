@@ -277,14 +277,38 @@ async def test_messagepack_holds_the_same_as_raw_arrays(api, forked, media):
     for rollout, count in ((forked[0], 2), (await api.create(), 0)):
         path = f"/rollouts/{rollout}/samples?media={media}"
         async with api.http.get(path, headers={"Accept": "application/msgpack"}) as response:
-            packed = msgspec.msgpack.decode(await response.read(), type=Export, dec_hook=unpack)
-        plain = await api.call("GET", path)
+            body = await response.read()
+        packed, plain = (
+            msgspec.msgpack.decode(body, type=Export, dec_hook=unpack, strict=False),
+            await api.call("GET", path),
+        )
+        for sample, same in zip(msgspec.msgpack.decode(body)["samples"], plain["samples"], strict=True):
+            assert sample["mm_token_type_id_map"] == same["mm_token_type_id_map"] != {}  # keys are text in both
         assert len(packed.samples) == count
         assert packed.media == plain.get("media")
         for sample, same in zip(packed.samples, plain["samples"], strict=True):
             assert (sample.token_ids.dtype, sample.mask.dtype) == (np.int32, np.bool_)
             assert sample.routed_experts.data == routing_of(same).tobytes()
             assert msgspec.json.decode(sample.to_json()) == same
+
+
+async def test_head_on_an_export_sends_no_body(api, forked):
+    reader, writer = await asyncio.open_connection(*api.url.removeprefix("http://").split(":"))
+    writer.write(
+        f"HEAD /rollouts/{forked[0]}/samples HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode()
+    )
+    head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    writer.close()
+    assert (b" 200 " in head, body) == (True, b"")
+
+
+async def test_a_measuring_token_is_never_kept_where_the_reply_would_be_sampled_again(api, engine):
+    """Otherwise the first token would have two chances to be the stop token."""
+    rollout = await api.create(max_context_tokens=500, sampling={"frequency_penalty": 0.5})
+    engine.script("", "A red square.")
+    turn = await api.turn(rollout, None, [user(image_part(image()))])
+    assert turn["message"]["content"] == "A red square."
+    assert_exact(turn, engine.completed[-1], engine)
 
 
 async def test_the_tree_has_no_token_arrays(api, forked):

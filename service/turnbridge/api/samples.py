@@ -81,7 +81,7 @@ async def samples(request: web.Request) -> web.StreamResponse:
         exporter = Exporter(rollout, query, bridge.store, bridge.renderer.mm_token_type_id_map)
         batches = _batches((_as_msgpack if is_msgpack else _as_json)(exporter, table=query.media == "table"))
         try:
-            while batch := await asyncio.to_thread(next, batches, b""):
+            while request.method != "HEAD" and (batch := await asyncio.to_thread(next, batches, b"")):
                 await response.prepare(request)
                 await response.write(batch)
         except BridgeError as error:

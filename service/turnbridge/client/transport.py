@@ -73,7 +73,9 @@ def to_json(value: Any) -> bytes:
 
 def decode(data: bytes, shape: type[T], *, is_msgpack: bool = False) -> T:
     try:
-        return (msgspec.msgpack if is_msgpack else msgspec.json).decode(data, type=shape, dec_hook=unpack)  # type: ignore[no-any-return]
+        if is_msgpack:  # its integer keys are text, as JSON's are
+            return msgspec.msgpack.decode(data, type=shape, dec_hook=unpack, strict=False)
+        return msgspec.json.decode(data, type=shape, dec_hook=unpack)
     except msgspec.DecodeError as error:
         raise UnexpectedReply(f"The reply is not a {shape.__name__}: {error}") from error
 

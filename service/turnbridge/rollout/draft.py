@@ -76,13 +76,14 @@ class Draft:
             return
         if self._answers and (answer.tail, bool(answer.sampling_mask)) != (self._tail, self._has_sampling_mask()):
             raise EngineError("The engine changed how it expands media or masks sampling in the middle of a reply.")
-        self._tail = answer.tail
+        was_measuring, self._tail = self.is_measuring, answer.tail
         self.max_tokens = self.plan.max_tokens(self.num_prompt)
         self._answers.append(answer)
         self.token_ids = self.token_ids + answer.token_ids
         if len({self.plan.branch.row_shape, *(piece.shape[1:] for piece in self._rows())} - {None}) > 1:
             raise EngineError("The engine's routing rows have another shape than those already held.")
-        self._settle(answer)
+        if self.plan.can_resume or not was_measuring:  # to keep it only if it ends the reply would favour such ends
+            self._settle(answer)
         if not (self.finish_reason or self.plan.can_resume):
             self._answers, self.token_ids = [], []
 

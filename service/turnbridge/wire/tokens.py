@@ -172,7 +172,8 @@ class Sample(Tokens, frozen=True, kw_only=True):
 
     def msgpack_around_routing(self) -> tuple[bytes, bytes]:
         """The routing's raw bytes go between these two."""
-        packable = structs.replace(self._with_hole(), metadata=_packable(self.metadata), tools=_packable(self.tools))
+        loose = {name: _packable(getattr(self, name)) for name in ("metadata", "tools", "mm_token_type_id_map")}
+        packable = structs.replace(self._with_hole(), **loose)
         head, _, rest = to_msgpack(packable).partition(to_msgpack(_HOLE))
         if rows := self.routed_experts:
             head += b"\xc6" + (math.prod(rows.shape) * np.dtype(rows.dtype).itemsize).to_bytes(4)  # a bin 32 header
@@ -180,9 +181,9 @@ class Sample(Tokens, frozen=True, kw_only=True):
 
 
 def _packable(value: Any) -> Any:
-    """MessagePack has no integers beyond 64 bits, so those become their decimal text."""
+    """Text for integers beyond 64 bits, which MessagePack lacks, and for keys, which `msgpack.unpackb` demands."""
     if isinstance(value, dict):
-        return {key: _packable(item) for key, item in value.items()}
+        return {str(key): _packable(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_packable(item) for item in value]
     return str(value) if isinstance(value, int) and not -(2**63) <= value < 2**64 else value
