@@ -126,6 +126,20 @@ async def test_a_keyed_turn_runs_on_and_is_exported_once_somebody_has_it(engine,
         assert all(turn["delivered"] for turn in (await api.tree(rollout))["turns"])
 
 
+async def test_a_keyed_turn_that_fails_with_no_caller_is_counted(api, engine):
+    engine.fail(Hold(1), Status(400))
+    running = asyncio.create_task(api.turn(await api.create(), None, "Hi", headers=KEY))
+    await engine.until_held(1)
+    await leave(running, api)
+    await engine.pause("abort")
+    engine.resume()
+
+    async def is_counted():
+        return await api.metric('turns_total{outcome="invalid_request"}') == 1
+
+    await eventually(is_counted)
+
+
 async def test_a_stream_sends_tokens_as_they_come_and_keep_alives_between(start, engine):
     api = await start(keepalive_interval=0.02)
     rollout = await api.create()

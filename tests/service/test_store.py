@@ -1,10 +1,12 @@
 """What is on disk, and what survives."""
 
 import asyncio
+import errno
 import hashlib
 import sqlite3
 import sys
 from contextlib import closing
+from unittest.mock import Mock
 
 import aiohttp
 import pytest
@@ -156,3 +158,13 @@ async def test_a_low_disk_refuses_rollouts_first_then_turns_and_a_full_one_loses
             disk.empty()
             await api.turn(rollout, first, picture(2))
             assert_exact((await api.samples(rollout))[0], engine.completed[-1], engine)
+
+
+async def test_a_delete_that_fails_leaves_no_link_behind(api, tmp_path, monkeypatch):
+    rollout = await api.create()
+    await api.turn(rollout, None, picture(1))
+    with monkeypatch.context() as patch, refused(507, "storage_full"):
+        patch.setattr(api.bridge.store.index, "delete", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        await api.delete(rollout)
+    await api.delete(rollout)
+    assert stored_files(tmp_path / "data") == []

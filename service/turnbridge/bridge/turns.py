@@ -98,6 +98,9 @@ class Turns:
             if isinstance(error, PrefixMismatch):
                 self._metrics.mismatches.inc()
                 log.error("prefix mismatch", extra=fields(**where, detail=error.__notes__[0]))
+            if not flight.watchers:  # otherwise each request reports it
+                self._metrics.turns.labels(error.code).inc()
+                log.info("turn failed", extra=fields(**where, code=error.code))
             flight.end(error)
         except Exception:
             log.exception("turn crashed", extra=fields(**where))

@@ -151,20 +151,24 @@ class Store:
         """Returns the last links to its files. Removing them takes time, and may be done in any thread."""
         media = self.index.own_media(rollout)
         names = [("rollouts", rollout.id), *(("media", name) for name in media)]
-        links: list[Path] = []
 
-        def remove_rows() -> int:
-            with writing():
-                links.extend(self.files.doom(*name) for name in names[len(links) :])
-                return self.index.delete(rollout, media)
+        def remove_rows() -> tuple[int, list[Path]]:
+            links: list[Path] = []
+            try:
+                with writing():
+                    links.extend(self.files.doom(*name) for name in names)
+                    return self.index.delete(rollout, media), links
+            except Exception:
+                unlink_all(links)  # they would hold the space through a later delete
+                raise
 
         try:
-            size = remove_rows()
+            size, links = remove_rows()
         except StorageFull:
             self._reserve.release()
             with suppress(StorageFull), writing():
                 self.index.compact_log()
-            size = remove_rows()
+            size, links = remove_rows()
         unlink_all(self.files.path(*name) for name in names)
         self.num_rollouts -= 1
         self.num_bytes -= size + sum(media.values())
