@@ -1,0 +1,78 @@
+"""A data folder of each format version opens whole, and its rollouts go on.
+
+The folders in `stored/` never change. For a new format version, add one with
+`python -m tests.service.test_stored_formats`.
+"""
+
+import asyncio
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.fake_engine import FakeEngine, Routing
+from tests.support.media import image, image_part, user
+from tests.support.served import WEATHER, WEATHER_CALL, assert_exact
+from tests.support.service import QWEN, service
+from tests.support.small_disk import stored_files
+from turnbridge.store.folder import FORMAT_VERSION
+
+STORED = Path(__file__).with_name("stored")
+KEY = {"Idempotency-Key": "first"}
+
+
+def holds(now, then):
+    """A later release may add fields."""
+    if isinstance(then, dict):
+        return all(holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+async def test_a_stored_folder_exports_replays_matches_and_goes_on(engine, tmp_path, version):
+    engine.options.sampling_masks = True
+    shutil.copytree(STORED / str(version), tmp_path / "data")
+    then = json.loads((STORED / f"{version}.json").read_text())
+    rollout, history = then["rollout"], then["samples"][0]["messages"]
+    async with service(engine.url, tmp_path / "data") as api:
+        assert holds(await api.samples(rollout, messages="true"), then["samples"])
+        assert holds(await api.tree(then["finished"]["id"]), then["finished"])
+        assert holds(await api.turn(rollout, None, history[:1], headers=KEY), then["first"])
+
+        await api.call("POST", f"/rollouts/{rollout}/v1/chat/completions", {"messages": [*history, user("More")]})
+        sample = (await api.samples(rollout))[-1]
+        assert sample["turns"][:-1] == then["samples"][0]["turns"]
+        assert_exact(sample, engine.completed[-1], engine)
+        await api.delete(rollout)
+        await api.delete(then["finished"]["id"])
+    assert stored_files(tmp_path / "data") == []
+
+
+async def write_folder():
+    folder = STORED / str(FORMAT_VERSION)
+    folder.mkdir(parents=True)
+    async with (
+        FakeEngine(QWEN, routing=Routing(3, 2, 8), sampling_masks=True) as engine,
+        service(engine.url, folder) as api,
+    ):
+        rollout = await api.create(tools=[WEATHER], sampling={"top_k": 5, "seed": 1}, metadata={"task": 7}, group="g")
+        engine.script(WEATHER_CALL, "It is wet.", "It rains all day.")
+        first = await api.turn(rollout, None, [user("Where?", image_part(image()))], headers=KEY)
+        result = {"role": "tool", "tool_call_id": first["message"]["tool_calls"][0]["id"], "content": "Rain"}
+        await api.turn(rollout, first, [result])
+        await api.turn(rollout, first, [result], max_tokens=2, temperature=0.5)
+        finished = await api.create(sampling={"top_k": 5})
+        await api.turn(finished, None, [user(image_part(image()))])
+        await api.finish(finished, reward=0.5)
+        tree = {key: value for key, value in (await api.tree(finished)).items() if not key.endswith("base_url")}
+        samples = await api.samples(rollout, messages="true")
+    (folder / "lock").unlink()
+    then = {"rollout": rollout, "first": first, "samples": samples, "finished": tree}
+    (STORED / f"{FORMAT_VERSION}.json").write_text(json.dumps(then, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    asyncio.run(write_folder())
