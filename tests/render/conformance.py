@@ -43,12 +43,14 @@ REAL = {
     "Qwen3-Omni (stand-in template)": checkpoints.QWEN3_OMNI,
     "BAGEL (shipped template)": checkpoints.BAGEL,
 }
+# Only their tokenizers and templates are fetched.
+REAL_TOKENIZERS = {"granite 4.0": "ibm-granite/granite-4.0-350m"}
 KWARGS = [{}, {"enable_thinking": False, "thinking": False}, {"enable_thinking": True, "thinking": True}]
 COLUMNS = ["template", "profiles", "tokenizer", "system", "results", "calls", "reasoning", "tools", "media"]
 
 
 def names():
-    return list(dict.fromkeys([*checkpoints.template_names(), *REAL]))
+    return list(dict.fromkeys([*checkpoints.template_names(), *REAL, *REAL_TOKENIZERS]))
 
 
 @cache
@@ -58,7 +60,7 @@ def scratch():
 
 @cache
 def model(name):
-    return REAL.get(name) or checkpoints.for_public_template(name, Path(scratch().name))
+    return (REAL | REAL_TOKENIZERS).get(name) or checkpoints.for_public_template(name, Path(scratch().name))
 
 
 def public(name):
@@ -313,7 +315,7 @@ def row(name):
     subject = Subject(name)
     user_turns(subject)
     cells = [check(subject) for check in (system_prompts, tool_results, written_calls, reasoning, tools, media)]
-    origin = "real, engine" if name in REAL else "real" if name == "qwen3" else "made"
+    origin = "real, engine" if name in REAL else "real" if name in ("qwen3", *REAL_TOKENIZERS) else "made"
     return dict(zip(COLUMNS, [name, ", ".join(subject.renderer.profile_names), origin, *cells], strict=True))
 
 

@@ -21,7 +21,7 @@ def test_every_shipped_reply_format_is_proven_on_a_public_template():
     for column, field in (("tools", "tool_calls"), ("reasoning", "reasoning_content")):
         proven = {name for row in rows if "proven" in row[column] for name in row["profiles"].split(", ")}
         shipped = {name for name, p in shipped_profiles().items() if field in p.response_template.get("fields", {})}
-        # granite's template prints no calls: test_replies.py has its format.
+        # granite 3's template prints no calls: test_replies.py has its format.
         assert shipped - proven <= {"granite"}
 
 
