@@ -105,8 +105,8 @@ def _inside_reply(error: Refusal) -> Refusal:
 
 
 def content_part(modality: str, media_hash: str, url: bytes | None) -> bytes:
-    data = b',"url":"%s"' % url if url else b""
-    return b'{"type":"%s_url","uuid":"%s"%s}' % (modality.encode(), media_hash.encode(), data)
+    head = b'{"type":"%s_url","uuid":"%s"' % (modality.encode(), media_hash.encode())
+    return b"".join((head, b',"url":"', url, b'"}')) if url else head + b"}"
 
 
 def request_body(query: Query, parts: list[bytes], fields: dict[str, Any]) -> bytes:
@@ -114,7 +114,8 @@ def request_body(query: Query, parts: list[bytes], fields: dict[str, Any]) -> by
     rest = msgspec.json.encode(fields | {"sampling_params": query.params, "return_token_ids": True})
     ids = msgspec.json.encode(query.token_ids)[1:]
     history = query.history if query.token_ids else query.history[:-1]
-    media = (b',"content_parts":[', b",".join(parts), b"]") if parts else ()
+    listed = [piece for part in parts for piece in (b",", part)][1:]
+    media = (b',"content_parts":[', *listed, b"]") if parts else ()
     return b"".join((b'{"token_ids":[', history, ids, *media, b",", rest[1:]))
 
 

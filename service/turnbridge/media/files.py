@@ -40,7 +40,7 @@ class MediaFile(Struct, frozen=True):
     @property
     def url(self) -> bytes:
         """The data URL in canonical base64, which is the only kind that vLLM takes."""
-        return b"data:%s;base64,%s" % (self.mime.encode(), pybase64.b64encode(self.data))
+        return f"data:{self.mime};base64,".encode() + pybase64.b64encode(self.data)
 
 
 def read_inline(modality: Modality, text: str, settings: Settings, origin: str, *, bare: bool = False) -> MediaFile:
