@@ -90,7 +90,7 @@ class FakeEngine:
         self.num_bytes += exchange.num_bytes
         if self.options.record:
             self.exchanges.append(exchange)
-        self.scheduler.notify()
+        self.scheduler.tell_observers()
         return self._faults.popleft() if self._faults else None
 
     def hold(self):

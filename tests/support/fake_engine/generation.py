@@ -60,6 +60,8 @@ class Generation:
                 return json_response(refusal.body, refusal.status)
             await self._stream.write(event(refusal.body) + b"data: [DONE]\n\n")
             return self._stream
+        except ConnectionError:  # the client left between two writes
+            return self._stream
 
     async def _serve(self):
         engine, exchange = self._engine, self._exchange

@@ -21,16 +21,17 @@ class Scheduler:
         self.held = False
         self.num_blocked = 0
         self._changed = asyncio.Event()
+        self._gate_moved = asyncio.Event()  # apart, or each arrival would wake every blocked request
 
     @contextlib.contextmanager
     def running(self, rank):
         self.runs.add(run := Run(rank))
-        self.notify()
+        self.tell_observers()
         try:
             yield run
         finally:
             self.runs.remove(run)
-            self.notify()
+            self.tell_observers()
 
     async def step(self, run, seconds):
         """Wait until `run` may sample, or is aborted."""
@@ -40,9 +41,10 @@ class Scheduler:
                     await run.aborted.wait()
         if self.held or self.pause_mode == "keep":
             self.num_blocked += 1
-            self.notify()
+            self.tell_observers()
             try:
-                await self.until(lambda: run.aborted.is_set() or not (self.held or self.pause_mode == "keep"))
+                while not run.aborted.is_set() and (self.held or self.pause_mode == "keep"):
+                    await self._gate_moved.wait()
             finally:
                 self.num_blocked -= 1
 
@@ -60,5 +62,10 @@ class Scheduler:
             await self._changed.wait()
 
     def notify(self):
+        self._gate_moved.set()
+        self._gate_moved = asyncio.Event()
+        self.tell_observers()
+
+    def tell_observers(self):
         self._changed.set()
         self._changed = asyncio.Event()
