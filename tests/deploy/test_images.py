@@ -40,14 +40,15 @@ class Image:
         self.stage = Stage(target)
         self.root = folder / "root"
         self._system = ["bwrap", "--die-with-parent", "--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc"]
+        self._system += ["--perms", "1777", "--tmpfs", "/tmp"]  # first, as the cache folder may be under it
         python = PYTHON314.resolve().parents[1]
         engine_python = ENGINE_PYTHON.resolve().parents[1]
         for path in ("/usr", "/bin", "/lib", "/lib64", "/etc", "/sys", python, engine_python, ENGINE, ENGINE.resolve()):
             if Path(path).exists():
                 (self.root / Path(path).relative_to("/")).mkdir(parents=True, exist_ok=True)
-                self._system += ["--ro-bind", path, path]
+                self._system += ["--dir", path, "--ro-bind", path, path]  # unlike a bind, --dir makes open parents
         (folder / "local").mkdir()
-        self._system += ["--bind", folder / "local", "/usr/local", "--perms", "1777", "--tmpfs", "/tmp"]
+        self._system += ["--bind", folder / "local", "/usr/local"]
         self._context = folder / "context"
         copy_build_context(self._context)
 
