@@ -27,7 +27,7 @@ class LiveRollout:
         self.row = row
         self.id = row.id
         self.options = row.options
-        self.setup = Setup(row.options.tools or [], row.options.template_kwargs or {})
+        self.setup = row.options.setup
         self.tree = store.index.tree(row)
         self.is_finished = store.index.summary(row).finished
         self.is_deleted = False

@@ -12,7 +12,6 @@ from blake3 import blake3
 
 from turnbridge.bridge.live import LiveRollout
 from turnbridge.bridge.offload import TEXT_COST, offload
-from turnbridge.chat import Setup
 from turnbridge.errors import BridgeError, RolloutFinished, RolloutNotFound
 from turnbridge.logs import fields
 from turnbridge.metrics import Metrics
@@ -42,7 +41,7 @@ class Rollouts:
         """Least recently used first. Only these can be dropped."""
 
     async def create(self, options: RolloutOptions) -> str:
-        setup = Setup(options.tools or [], options.template_kwargs or {})
+        setup = options.setup
         await offload(TEXT_COST * len(to_json(setup)), self._renderer.check_setup, setup)
         if options.sampling:
             check_sampling(options.sampling)

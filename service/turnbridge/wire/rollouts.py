@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from turnbridge.chat import Setup
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Positive, Sampling
 from turnbridge.wire.tokens import FinishReason, Fork, MediaSpan, ToolCallError, Usage, WeightVersion
@@ -35,6 +36,10 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     """Put replies that were sampled under a grammar in the loss mask."""
     harness_sampling: bool | None = None
     """Let a harness's temperature, `top_p`, `top_k`, penalties and seed override the rollout's."""
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.tools or [], self.template_kwargs or {})
 
 
 class RolloutCreated(Struct, frozen=True):

@@ -10,7 +10,7 @@ from turnbridge.chat import Attachment, Message
 from turnbridge.errors import TurnNotFound
 from turnbridge.media.intake import Intake
 from turnbridge.rollout import free_text
-from turnbridge.wire.messages import Function, InputAudio, MediaUrl, Part, ToolCall
+from turnbridge.wire.messages import Function, Part, ToolCall
 
 ItemKind = Literal["rs", "msg", "fc"]
 
@@ -26,30 +26,20 @@ _PART_TYPES = {
 }
 
 
-class _Part(Struct, frozen=True):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: MediaUrl | str | None = None
-    audio_url: MediaUrl | str | None = None
-    video_url: MediaUrl | str | None = None
-    input_audio: InputAudio | None = None
-
-
 class Item(Struct, frozen=True):
     """`type` says which fields count."""
 
     type: str | None = None
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[_Part] | None = None
-    summary: list[_Part] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
     call_id: str | None = None
     namespace: str | None = None
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[_Part] | None = None
+    output: str | list[Part] | None = None
 
     @property
     def is_reference(self) -> bool:
@@ -105,13 +95,13 @@ def read_item(item: Item, origin: str, intake: Intake) -> Message:
     raise unusable("item", item.type, origin, advice)
 
 
-def _parts(content: str | list[_Part] | None, origin: str, intake: Intake) -> tuple[str | Attachment, ...]:
+def _parts(content: str | list[Part] | None, origin: str, intake: Intake) -> tuple[str | Attachment, ...]:
     if not isinstance(content, list):
         return (content,) if content else ()
     return tuple(_part(part, f"{origin}[{index}]", intake) for index, part in enumerate(content))
 
 
-def _part(part: _Part, origin: str, intake: Intake) -> str | Attachment:
+def _part(part: Part, origin: str, intake: Intake) -> str | Attachment:
     if part.type not in _PART_TYPES:
         raise unusable("part", part.type, origin, f"The types are {', '.join(_PART_TYPES)}.")
     field = part.type if part.type == "input_audio" and part.input_audio else _PART_TYPES[part.type]
