@@ -28,7 +28,7 @@ from tests.render.checkpoints import BAGEL, GRANITE, QWEN3_OMNI, QWEN3_VL, SMOLV
 from tests.render.conformance import public
 from turnbridge.chat import Attachment, Call, Message, Setup
 from turnbridge.errors import ContextLengthExceeded, InvalidRequest, UnsupportedContent
-from turnbridge.render.types import Carry
+from turnbridge.render.types import Carry, Previous
 
 PLAIN = Setup()
 LOOKUP = call(1, code="a")
@@ -173,7 +173,7 @@ def test_markup_is_a_token_for_users_and_text_in_tool_results():
         ("qwen3_coder", [user("a"), assistant(calls=[Call("1", "f", "[1]")])], InvalidRequest, "messages[1]"),
         (
             "glm5_3_flash",
-            [user("a"), assistant(calls=[LOOKUP, call(2)]), result(call(2), IMAGE), result(LOOKUP, IMAGE)],
+            [user("a"), assistant(calls=[LOOKUP, call(2)]), result(call(2), IMAGE), Message("tool", (IMAGE,))],
             UnsupportedContent,
             "messages[3]",
         ),
@@ -198,6 +198,40 @@ def test_a_result_gets_its_name_from_the_call_that_it_answers():
     text = bridge.decode(tail.token_ids)
     assert "weather<|content_text|>wet" in text
     assert "lookup<|content_text|>found" in text
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "glm5_3_flash", "gemma4_v10"])
+def test_results_and_their_media_follow_the_order_of_the_calls(name):
+    bridge, second = public(name), call(2, "weather", city="Oslo")
+    calling = assistant(calls=[LOOKUP, second])
+    pictures = [Attachment("image", "first"), Attachment("image", "second")]
+    results = [result(LOOKUP, "found", pictures[0]), result(second, "wet", pictures[1])]
+    tail = following(bridge, calling, *reversed(results))
+    assert tail == following(bridge, calling, *results)
+    assert [each.attachment for each in tail.placeholders] == pictures
+    assert root(bridge, user("a"), calling, *reversed(results)) == root(bridge, user("a"), calling, *results)
+
+
+@pytest.mark.parametrize(
+    ("name", "calls", "sent", "printed"),
+    [
+        ("qwen3", "abc", "cab", "abc"),
+        ("qwen3", "abc", "ca", "ac"),
+        ("qwen3", "abc", "cb.a", "bc.a"),
+        ("qwen3", "ab", "bxa", "bxa"),
+        ("qwen3", "ab", "b-", "b-"),
+        ("qwen3", "aba", "aba", "aba"),
+        ("mistral_nemo", "ab", "ba", "ba"),
+    ],
+)
+def test_results_move_only_where_their_ids_say_how(name, calls, sent, printed):
+    """A letter is a call's id, `-` is a result without one, and `.` is a user message."""
+
+    def messages(ids):
+        return [user("Go") if id == "." else Message("tool", ("ok",), call_id=id.strip("-") or None) for id in ids]
+
+    previous = Previous(assistant(calls=[Call(id, "lookup", "{}") for id in calls]), Carry())
+    assert public(name).in_call_order(messages(sent), previous) == messages(printed)
 
 
 def test_call_ids_take_the_shape_that_the_template_wants():

@@ -42,6 +42,8 @@ class Abilities(Struct, frozen=True):
     """In one assistant message. None is any number."""
     sorts_results: bool
     """Whether tool results are put in the order of their calls."""
+    prints_call_ids: bool
+    """Whether a call and its result both show the call's id."""
 
 
 def probe(template: Template, media_tokens: dict[Modality, str]) -> Abilities:
@@ -69,6 +71,7 @@ def probe(template: Template, media_tokens: dict[Modality, str]) -> Abilities:
         prints_tools=FIRST in template.attempt(form.entries([USER]), Setup([tool(f"f{FIRST}")])),
         max_calls=None if SECOND in both else int(FIRST in one_call),
         sorts_results=0 <= both.find(REPLY) < both.find(THIRD),
+        prints_call_ids=both.count(form.entries([two_calls])[0]["tool_calls"][1]["id"]) > 1,
     )
 
 

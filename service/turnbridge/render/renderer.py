@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -102,7 +103,28 @@ class Renderer:
 
         Text that plainly exceeds `max_tokens` is refused early. The exact count is the caller's to check.
         """
-        return self._writer.write(setup, messages, previous, max_tokens)
+        return self._writer.write(setup, self.in_call_order(messages, previous), previous, max_tokens)
+
+    def in_call_order(self, messages: Sequence[Message], previous: Previous | None) -> list[Message]:
+        """The messages in the order that `render` prints them.
+
+        If the template prints no call ids, only its place says which call a result answers. So each run of results is
+        sorted by call, provided that the calls' ids differ and every result in the run names one.
+        """
+        if len(messages) < 2 or self.abilities.prints_call_ids:
+            return list(messages)
+        ordered: list[Message] = []
+        calls = previous.reply.calls if previous else ()
+        for role, group in groupby(messages, lambda message: message.role):
+            run = list(group)
+            if role == "assistant":
+                calls = run[-1].calls
+            elif role == "tool":
+                places: dict[str | None, int] = {call.id: at for at, call in enumerate(calls) if call.id}
+                if len(places) == len(calls) and all(result.call_id in places for result in run):
+                    run = sorted(run, key=lambda result: places[result.call_id])
+            ordered += run
+        return ordered
 
     def parser(self, setup: Setup, tail: Tail, stops: Sequence[str]) -> ReplyParser:
         return ReplyParser(self._vocab, self._replies, self.stop_token_ids, setup, tail, stops)
