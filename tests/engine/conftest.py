@@ -10,8 +10,9 @@ from tests.support.real_engine import ENGINES, MAX_IMAGES, MAX_MODEL_LEN
 def _twins(name, *fake_flags):
     engine = ENGINES[f"{name}_engine"]
     flags = ["--max-model-len", MAX_MODEL_LEN, "--max-media", MAX_IMAGES, "--decode-media", "--token-delay", 0.005]
+    real = pytest.param("real", marks=pytest.mark.engine(f"{name}_engine"))
 
-    @pytest.fixture(name=f"{name}_url", scope="module", params=["fake", pytest.param("real", marks=pytest.mark.engine)])
+    @pytest.fixture(name=f"{name}_url", scope="module", params=["fake", real])
     def url(request):
         if request.param == "real":
             yield request.getfixturevalue(f"{name}_engine").url

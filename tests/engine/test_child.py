@@ -17,6 +17,7 @@ from tests.support.service import Api, routing_of
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.extra  # downloads 2.7 GB of weights
 async def test_granite_on_a_socket_returns_routing_and_stops_with_the_service(tmp_path):
     with launching(tmp_path, GRANITE) as process:
         process.wait_until(timeout=START_TIMEOUT)

@@ -13,7 +13,7 @@ from tests.support.service import Api, service_process
 
 
 def uv(*arguments):
-    subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], check=True)
+    subprocess.run([sys.executable, "-m", "uv", "--quiet", *arguments], cwd=ROOT, check=True)
 
 
 def wheel(folder):
@@ -32,11 +32,12 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.extra)])
 async def test_an_installed_copy_serves(vl_engine, tmp_path, source):
     venv = tmp_path / "venv"
     uv("venv", "--python", sys.executable, venv)
-    uv("pip", "install", "--python", venv, "--constraints", ROOT / "scripts/pins.txt", source(tmp_path / "source"))
+    # uv splits the value of --constraints at spaces, so the path is relative.
+    uv("pip", "install", "--python", venv, "--constraints", "scripts/pins.txt", source(tmp_path / "source"))
     installed = {path.name.partition("-")[0] for path in venv.glob("lib/*/site-packages/*.dist-info")}
     assert "turnbridge" in installed
     assert not installed & {"torch", "vllm"}

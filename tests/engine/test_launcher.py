@@ -39,7 +39,9 @@ def program(tmp_path):
     def write(body=STAND_IN):
         path = tmp_path / "my vllm"
         imports = "import json, os, signal, subprocess, sys, time\nfrom pathlib import Path"
-        path.write_text(f"#!{sys.executable}\n{imports}\n{body}")
+        # A #! line cannot hold a path with a space, so sh starts Python, to which that line is a string.
+        start = f'#!/bin/sh\n"exec" "{sys.executable}" "$0" "$@"'
+        path.write_text(f"{start}\n{imports}\n{body}")
         path.chmod(0o755)
         return str(path)
 

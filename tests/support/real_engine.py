@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import json
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -71,8 +72,11 @@ ENGINES = {
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Below the range that Linux hands out, or another worker could be given the port before its server binds it."""
+    while True:
+        port = 10000 + secrets.randbelow(22000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _url_variable(name):
