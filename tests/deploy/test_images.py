@@ -99,7 +99,8 @@ async def take_two_turns(image, **variables):
             first = await api.turn(rollout, None, [user("Look", image_part(noise_image(0)))])
             await api.turn(rollout, first, "And then?")
             (sample,) = await api.samples(rollout)
-    assert os.geteuid() or (image.root / "data/index.sqlite3").stat().st_uid == 2000
+    if os.geteuid() == 0:  # otherwise the image's user is mapped to ours
+        assert (image.root / "data/index.sqlite3").stat().st_uid == 2000
     return sample
 
 

@@ -82,7 +82,9 @@ async def test_each_replica_is_whole_under_its_prefix(fleet):
         page = await fleet.api.call("GET", f"/replicas/{name}/rollouts")
         first = await fleet.api.call("GET", f"/replicas/{name}/rollouts", params={"limit": 1})
         assert first["rollouts"] == page["rollouts"][:1]
-        assert await fleet.api.call("GET", f"/replicas/{name}/rollouts/{first['rollouts'][0]['id']}/samples")
+        rollout = first["rollouts"][0]["id"]
+        assert (await fleet.api.call("GET", f"/replicas/{name}/rollouts/{rollout}"))["id"] == rollout
+        assert (await fleet.api.call("GET", f"/replicas/{name}/rollouts/{rollout}/samples"))["samples"] == []
         listed |= {each["id"] for each in page["rollouts"]}
     assert listed == made
 
@@ -144,11 +146,12 @@ async def test_a_stream_is_not_buffered_and_a_caller_that_leaves_cancels_its_tur
 async def test_a_reply_may_take_longer_than_the_timeouts_for_a_silent_caller(engine, tmp_path):
     config = shutil.copytree(DEPLOY / "haproxy", tmp_path / "haproxy") / "haproxy.cfg"
     shortened, count = re.subn(r"(timeout (?:client|http-\S+)) \w+", r"\1 2s", config.read_text())
+    assert count == 3
     config.write_text(shortened)
     async with front_door(tmp_path, (config, config.with_name("node.cfg"))) as fleet:
         await fleet.start("r0", engine)
         engine.options.request_delay = 3
-        assert count == 3 and await fleet.api.turn(await fleet.api.create(), None, "Hello")
+        await fleet.api.turn(await fleet.api.create(), None, "Hello")
 
 
 async def test_large_bodies_pass_both_ways_and_too_large_a_one_is_still_a_413(fleet, engine):

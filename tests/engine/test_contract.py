@@ -10,19 +10,19 @@ from yarl import URL
 
 from tests.engine.vllm_client import END_OF_TEXT, GENERATE, IM_END, IMAGE_PAD, TEXT, Vllm, forcing
 from tests.support.real_engine import MAX_MODEL_LEN
+from tests.support.service import eventually
 
 ONE, TWO, THREE = 603, 1378, 2326  # "one", " two", " three"
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
-async def test_models_tokenize_and_metrics(vl):
+async def test_models_and_tokenize(vl):
     (card,) = json.loads(await vl.get("/v1/models"))["data"]
     assert (card["parent"], card["max_model_len"]) == (None, MAX_MODEL_LEN)
     assert (await vl.generate(TEXT, model=card["id"])).status == 200
     assert (await vl.generate(TEXT, model="other")).refused(404, "The model `other` does not exist")
     tokenized = await vl.post("/tokenize", {"prompt": "one two three<|im_end|>", "add_special_tokens": False})
     assert tokenized.body["tokens"] == [ONE, TWO, THREE, IM_END]
-    assert await vl.metric("vllm:num_requests_running") >= 0
 
 
 @both_ways
@@ -187,6 +187,11 @@ async def test_a_keep_pause_freezes_requests_and_splits_their_versions(vl):
 async def test_a_client_that_leaves_stops_its_request(vl):
     before = await vl.metric("vllm:generation_tokens_total")
     _, response = await vl.begin(TEXT, max_tokens=4000)
+
+    async def is_running():
+        return await vl.metric("vllm:num_requests_running") == 1
+
+    await eventually(is_running)
     response.close()
     await vl.post("/pause?mode=wait")  # returns once nothing runs
     assert await vl.metric("vllm:generation_tokens_total") - before < 4000
