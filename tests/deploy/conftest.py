@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from tests.deploy.fleet import DEPLOY, front_door, run
-from tests.support.paths import TOOLS
+from tests.support.paths import tool
 from tests.support.served import engine  # noqa: F401
 
 
@@ -18,5 +18,5 @@ async def fleet(engine, tmp_path):  # noqa: F811
 @pytest.fixture(scope="session")
 def manifests():
     """What `kustomize build` makes, by kind and name."""
-    built = yaml.safe_load_all(run(TOOLS / "kustomize", "build", DEPLOY / "kubernetes"))
+    built = yaml.safe_load_all(run(tool("kustomize"), "build", DEPLOY / "kubernetes"))
     return {(each["kind"], each["metadata"]["name"]): each for each in built}

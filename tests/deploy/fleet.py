@@ -3,15 +3,13 @@
 Each fleet has a loopback address of its own, so that the files' fixed ports can stay as they are.
 """
 
-import os
 import secrets
-import shutil
 import subprocess
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 import aiohttp
 
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, tool
 from tests.support.service import Api, eventually, service
 
 DEPLOY = ROOT / "deploy"
@@ -86,7 +84,7 @@ class Fleet:
 async def front_door(folder, files=(DEPLOY / "haproxy/haproxy.cfg", DEPLOY / "haproxy/node.cfg"), **env):
     host = own_loopback()
     env |= {"REPLICA_HOST": host, "FRONT_DOOR": f"{host}:8400", "PROXY_METRICS": f"{host}:8399"}
-    program = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin") or "haproxy"
+    program = tool("haproxy")
     async with AsyncExitStack() as stack:
         proxy = stack.enter_context(running(program, *(part for file in files for part in ("-f", file)), env=env))
         api = await stack.enter_async_context(Api(f"http://{host}:8400", KEY))

@@ -4,6 +4,7 @@ The base image's part is played by this machine's system folders and a bare Pyth
 """
 
 import os
+import shlex
 import shutil
 import subprocess
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ import pytest
 from tests.deploy.commands import Stage
 from tests.deploy.fleet import KEY, answers, run, running
 from tests.support.media import image_part, noise_image, user
-from tests.support.paths import ENGINE, ENGINE_COMMAND, ENGINE_PYTHON, PYTHON314, ROOT
+from tests.support.paths import ENGINE, ENGINE_COMMAND, ENGINE_PYTHON, ROOT, tool
 from tests.support.real_engine import free_port
 from tests.support.served import assert_exact
 from tests.support.service import QWEN, Api, eventually
@@ -39,9 +40,11 @@ class Image:
     def __init__(self, target, folder):
         self.stage = Stage(target)
         self.root = folder / "root"
-        self._system = ["bwrap", "--die-with-parent", "--bind", self.root, "/", "--dev", "/dev", "--proc", "/proc"]
+        self._system = [tool("bwrap"), "--die-with-parent", "--bind", self.root, "/"]
+        self._system += ["--dev", "/dev", "--proc", "/proc"]
         self._system += ["--perms", "1777", "--tmpfs", "/tmp"]  # first, as the cache folder may be under it
-        python = PYTHON314.resolve().parents[1]
+        self._python = tool("python3.14").resolve()
+        python = self._python.parents[1]
         engine_python = ENGINE_PYTHON.resolve().parents[1]
         for path in ("/usr", "/bin", "/lib", "/lib64", "/etc", "/sys", python, engine_python, ENGINE, ENGINE.resolve()):
             if Path(path).exists():
@@ -57,7 +60,7 @@ class Image:
         return run(*self._system, "--ro-bind", self._context, "/src", "--chdir", "/", "sh", "-c", command, env=env)
 
     def build(self):
-        self.build_step(f"{PYTHON314} -m venv /usr/local")
+        self.build_step(f"{shlex.quote(str(self._python))} -m venv /usr/local")
         for step in self.stage.all("RUN"):
             assert step.startswith(MOUNT_SOURCE)
             self.build_step(step.removeprefix(MOUNT_SOURCE))
@@ -119,7 +122,7 @@ async def test_the_vllm_image_has_audio_libraries_and_starts_the_engine_itself(t
     image = Image("vllm", tmp_path)
     image.build()
     image.build_step("python3 -c 'import av, scipy, soundfile, soxr'")
-    image.build_step(f"ln -s {ENGINE_COMMAND} /usr/local/bin/vllm")
+    image.build_step(f"ln -s {shlex.quote(str(ENGINE_COMMAND))} /usr/local/bin/vllm")
 
     flags = '["--dtype=float32", "--limit-mm-per-prompt.video=0"]'
     # The real image's user has a name, which torch looks up.

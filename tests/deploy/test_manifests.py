@@ -11,7 +11,7 @@ import pytest
 
 from tests.deploy.commands import Stage, pod_of, settings_of
 from tests.deploy.fleet import DEPLOY, run
-from tests.support.paths import ENGINE_PYTHON, ROOT, TOOLS
+from tests.support.paths import ENGINE_PYTHON, ROOT, tool
 from turnbridge.errors import StartupError
 
 PARSE_ENGINE_FLAGS = """
@@ -50,7 +50,7 @@ def bridge_settings(arguments, env):
 
 def compose(**env):
     file = DEPLOY / "compose/compose.yaml"
-    command = [TOOLS / "docker-compose", "--env-file", os.devnull, "--file", file, "config", "--format", "json"]
+    command = [tool("docker-compose"), "--env-file", os.devnull, "--file", file, "config", "--format", "json"]
     return json.loads(run(*command, env=env))["services"]
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from tests.deploy.fleet import DEPLOY, answers, run, running
 from tests.support.fake_engine import Mutate, Status
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, tool
 from tests.support.service import Api, Refused, eventually
 from turnbridge.metrics import Metrics
 
@@ -30,7 +30,7 @@ def panel_queries():
 
 
 def test_every_alert_passes_a_unit_test_that_fires_it():
-    run("promtool", "test", "rules", MONITORING / "alerts.test.yml")
+    run(tool("promtool"), "test", "rules", MONITORING / "alerts.test.yml")
     tests = yaml.safe_load((MONITORING / "alerts.test.yml").read_text())["tests"]
     fired = {check["alertname"] for test in tests for check in test["alert_rule_test"] if check.get("exp_alerts")}
     assert fired == set(ALERTS)
@@ -55,7 +55,7 @@ async def prometheus(fleet, manifests, tmp_path):
     """Compose's configuration and the PodMonitors' jobs, pointed at the fleet and scraping often."""
     shutil.copytree(DEPLOY, tmp_path / "deploy")
     file = tmp_path / "deploy/compose/prometheus.yml"
-    run("promtool", "check", "config", file)
+    run(tool("promtool"), "check", "config", file)
     config = yaml.safe_load(file.read_text()) | {"global": {"scrape_interval": "1s", "evaluation_interval": "1s"}}
     (bridges,) = config["scrape_configs"]
     bridges["static_configs"] = [{"targets": [f"{fleet.host}:{fleet.port_of(name)}" for name in await fleet.states()]}]
@@ -67,7 +67,7 @@ async def prometheus(fleet, manifests, tmp_path):
     }
     file.write_text(yaml.safe_dump(config | {"scrape_configs": [bridges, proxy]}))
     flags = [f"--config.file={file}", f"--storage.tsdb.path={tmp_path}/tsdb", f"--web.listen-address={fleet.host}:9090"]
-    with running("prometheus", *flags):
+    with running(tool("prometheus"), *flags):
         async with Api(f"http://{fleet.host}:9090") as api:
             await eventually(lambda: answers(api, "/-/ready"))
 

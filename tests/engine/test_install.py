@@ -8,7 +8,7 @@ import pytest
 
 from tests.engine.rollouts import assert_media, play
 from tests.support import media
-from tests.support.paths import ROOT
+from tests.support.paths import ROOT, tool
 from tests.support.service import Api, service_process
 
 
@@ -26,7 +26,7 @@ def git_url(folder):
     shutil.copytree(ROOT / "service", folder / "service")
     for path in filter(lambda path: path.is_file() and path.name != ".git", ROOT.iterdir()):
         shutil.copy(path, folder)
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    git = [tool("git"), "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--no-gpg-sign", "--message", "Test"]):
         subprocess.run(git + command, check=True)
     return f"git+{folder.as_uri()}"

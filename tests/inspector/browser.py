@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.support.paths import tool
+
 PATIENCE_MS = 60_000  # for a loaded machine
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -13,8 +15,7 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 @asynccontextmanager
 async def chromium(**options):
     """Yields a page. A script error or a breach of the page's policy fails the caller."""
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "Chromium is missing: run scripts/install-test-tools"
+    program = shutil.which("chromium-browser") or tool("chromium")
     expect.set_options(timeout=PATIENCE_MS)
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=QUIET)

@@ -1,6 +1,7 @@
 """Where the scripts put what the tests need. `scripts/common.sh` names the same folders."""
 
 import os
+import shutil
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -15,4 +16,11 @@ TEMPLATES = ENGINE / "templates"
 
 # Installed by scripts/install-test-tools.
 TOOLS = CACHE / "tools/bin"
-PYTHON314 = TOOLS / "python3.14"
+
+
+def tool(name):
+    """The path of a program that an `extra` test needs. Without it the test fails, and says what to do."""
+    found = shutil.which(name, path=os.pathsep.join([str(TOOLS), *os.get_exec_path(), "/usr/sbin"]))
+    if not found:
+        raise FileNotFoundError(f"{name} is missing: run scripts/install-test-tools")
+    return Path(found)
