@@ -1,5 +1,6 @@
 """Which tests run by default, and which share a worker. docs/development.md describes both."""
 
+import gc
 import inspect
 import os
 
@@ -11,7 +12,7 @@ from tests.support.real_engine import ENGINES, omni_engine, rust_engine, smolvlm
 
 # A test gets the marker `extra` if it is in one of these folders, or uses one of these fixtures or helpers.
 EXTRA_FOLDERS = ("tests/chaos", "tests/deploy")
-EXTRA_FIXTURES = {"page", "rust_engine", "smolvlm_engine"}
+EXTRA_FIXTURES = {"page", "rust_engine", "smolvlm_engine", "weights_restored"}  # the last is for a training run
 EXTRA_HELPERS = {"small_disk"}
 
 MAX_WORKERS = 4  # each imports every test module, and may hold engines of over 2 GB
@@ -24,11 +25,27 @@ settings.load_profile("turnbridge")
 
 os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1")
 
+# Workers share the cores, so the torch that each one starts gets only its part of them.
+NUM_CORES = len(os.sched_getaffinity(0))
+if num_workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(max(NUM_CORES // int(num_workers), 1), 8)))
+
 _num_left_out = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests marked `extra`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The SDKs that the tests import make a heap that lasts the whole run. Keep the garbage collector out of it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _names_paths(config):
@@ -83,7 +100,7 @@ def pytest_xdist_auto_num_workers(config):
     first, *others = {argument.partition("::")[0] for argument in config.args}
     if first.endswith(".py") and not others:
         return 0
-    return min(len(os.sched_getaffinity(0)), MAX_WORKERS)
+    return min(NUM_CORES, MAX_WORKERS)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -19,7 +19,7 @@ from tests.support.real_engine import START_TIMEOUT, free_port
 from tests.support.served import refused
 from tests.support.service import Api
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.extra]
 
 
 @pytest.fixture(scope="module")

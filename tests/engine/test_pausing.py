@@ -34,7 +34,7 @@ async def with_updates(engine, mode, work, every=NUM_TOKENS):
             for version in itertools.count(1):
                 target = await vllm.metric(SAMPLED) + every
                 while not task.done() and await vllm.metric(SAMPLED) < target:
-                    await asyncio.sleep(0.01)
+                    await asyncio.sleep(0.05)
                 if task.done():
                     return task.result()
                 await vllm.post(f"/pause?mode={mode}")
