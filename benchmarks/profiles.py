@@ -13,19 +13,19 @@ from benchmarks.report import Table
 
 _LEAST_SHARE = 0.01
 _STAGES = {
-    "HTTP, with socket writes": r"\(aiohttp/(?!web_(app|middlewares))|api/body\.py|engine/http\.py",
-    "decode the request, media": r"turnbridge/(limits\.py|media/)",
-    "dialect, history matching": r"api/dialects/|/(history|marks|shortcuts)\.py",
-    "tokenise": r"render/(words|vocab)\.py",
-    "parse the reply": r"render/(parser|scanner|calls)\.py",
+    "HTTP, with socket writes": r"\(aiohttp/(?!web_(app|middlewares))|api/http\.py",
+    "decode the request, media": r"turnbridge/(intake|media)\.py",
+    "dialect, history matching": r"turnbridge/(dialects|history)/",
+    "tokenise": r"render/vocab\.py",
+    "parse the reply": r"render/reply/",
     "template": r"turnbridge/render/",
-    "decode the engine's answer": r"engine/wire\.py",
-    "plan, check, flatten": r"turnbridge/rollout/",
+    "decode the engine's answer": r"engine/protocol\.py",
+    "plan, check, flatten": r"turnbridge/(rollout/|turn/(plan|checks|completion))",
     "encode JSON": r"turnbridge/wire/",
     "write files": r"store/files\.py",
-    "SQLite": r"turnbridge/store/",
+    "SQLite": r"store/index\.py",
     "logs, metrics": r"\((logging|prometheus_client)/",
-    "glue": r"turnbridge/(api|bridge|engine)/",
+    "glue": r"turnbridge/(api|turn|engine|store)/",
 }
 _REST = "event loop, socket reads"
 

@@ -1,9 +1,10 @@
 """Messages in the one form that the service works with, whichever dialect they came in."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 Modality = Literal["image", "video", "audio"]
 Role = Literal["system", "user", "assistant", "tool"]
@@ -39,6 +40,8 @@ class Message(Struct, frozen=True, omit_defaults=True):
     name: str | None = None
     origin: str = ""
     """Where it stood in its request, for an error's `param`."""
+    turn_id: str | None = None
+    """The turn that sampled a resent reply, where its signature or its item ids say so."""
 
     @property
     def text(self) -> str:
@@ -54,3 +57,29 @@ class Setup(Struct, frozen=True, omit_defaults=True):
 
     tools: list[dict[str, Any]] = []
     template_kwargs: dict[str, Any] = {}
+
+
+def join_messages(messages: Sequence[Message]) -> Message:
+    """One message with the text, reasoning and calls of several, as when a reply comes back as several items."""
+    return structs.replace(
+        messages[0],
+        parts=tuple(part for message in messages for part in message.parts),
+        reasoning="".join(message.reasoning or "" for message in messages) or None,
+        calls=tuple(call for message in messages for call in message.calls),
+        turn_id=next((message.turn_id for message in reversed(messages) if message.turn_id), None),
+    )
+
+
+# A chat template knows only functions, so a tool that takes free text is shown as a function with one argument.
+FREE_TEXT_ARGUMENT = "input"
+FREE_TEXT_PARAMETERS = {
+    "type": "object",
+    "properties": {FREE_TEXT_ARGUMENT: {"type": "string", "description": "The tool's whole input, as free text."}},
+    "required": [FREE_TEXT_ARGUMENT],
+}
+
+
+def free_text_of(arguments: str) -> str:
+    """The input of a call to such a tool. If the model wrote other arguments, the harness gets them as they are."""
+    text = json.loads(arguments).get(FREE_TEXT_ARGUMENT)
+    return text if isinstance(text, str) else arguments

@@ -104,5 +104,15 @@ class StorageFull(BridgeError):
     code, status, retryable = "storage_full", 507, True
 
 
+class Damaged(BridgeError):
+    """Stored bytes fail their checksum, or are missing."""
+
+
+class DamagedMedia(Damaged):
+    """A harness's retry mends it, since the file is in the history that it sends."""
+
+    retryable = True
+
+
 class StartupError(Exception):
     """The service cannot run as configured. The message tells the operator what to change."""

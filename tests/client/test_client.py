@@ -251,4 +251,4 @@ def test_importing_the_client_loads_neither_transformers_nor_the_server():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"transformers", "tokenizers", "pydantic", "torch", "aiohttp.web"} & set(modules)
     own = {name.split(".")[1] for name in modules if name.startswith("turnbridge.")}
-    assert own == {"client", "wire", "errors", "chat", "payload"}
+    assert own == {"client", "wire", "errors", "chat"}

@@ -146,7 +146,6 @@ async def test_an_engine_glitch_is_retried_twice(client, engine):
         (user(audio_part(media.audio())), {}, errors.UnsupportedContent, "messages[0].content[0]"),
         ("word " * 200_000, {}, errors.ContextLengthExceeded, "messages"),
         ({"role": "user", "content": object()}, {}, errors.InvalidRequest, None),
-        ("\udc80", {}, errors.InvalidRequest, None),
     ],
     ids=lambda value: getattr(value, "code", ""),
 )
@@ -156,6 +155,12 @@ async def test_a_refusal_raises_its_class(client, engine, messages, options, kin
         await rollout.turn(messages, **options)
     assert (type(caught.value), caught.value.param) == (kind, param)
     assert not engine.exchanges and rollout.last_turn is None
+
+
+async def test_half_a_surrogate_pair_is_sent_and_read_as_a_replacement_character(client):
+    rollout = await client.create()
+    await rollout.turn("Cut \ud83d")
+    assert (await rollout.tree()).turns[0].messages[0].content == "Cut \ufffd"
 
 
 @pytest.mark.parametrize("reward", [float("nan"), float("inf")])

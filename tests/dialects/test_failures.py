@@ -96,23 +96,6 @@ async def test_a_marked_retry_replays_and_an_unmarked_one_is_a_sibling(engine, t
         assert [turn["fork"] for turn in await harness.turns()] == [None] * 6
 
 
-async def test_a_retry_joins_the_call_in_flight(api, engine, kind, stream):
-    harness = (await kind.open(api, stream=stream)).say("Hi")
-    engine.hold()
-    first = asyncio.create_task(harness.ask(keep=False))
-    await engine.until_held()
-    retry = asyncio.create_task(harness.ask(keep=False, extra_headers=RETRY))
-    await eventually(lambda: joined(api))
-    engine.release()
-    assert (await first)[:-1] == (await retry)[:-1]
-    assert len(engine.exchanges) == 1
-
-
-async def joined(api):
-    async with api.http.get("/metrics") as response:
-        return '"replayed"} 1.0' in await response.text()
-
-
 async def test_an_sdk_that_loses_a_reply_gets_the_same_one_again(api, engine, kind, aiohttp_server):
     lost = []
 

@@ -2,19 +2,22 @@
 
 import asyncio
 import gc
+import glob
 import io
 import json
 import random
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
-from tests.dialects.harnesses import HARNESSES, Chat, call_text
+import turnbridge
+from tests.dialects.harnesses import HARNESSES, SDK_ERRORS, Chat, Responses, call_text
 from tests.dialects.spellings import Said, Speller, tool
 from tests.support.media import image, noise_image
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact
-from tests.support.service import eventually
-from turnbridge.api.dialects import reading
+from tests.support.service import eventually, service
+from turnbridge.history import reader
 
 TEXTS = ("Yes.", 'Naïve 🏔 "quotes" \\ and\nlines', '],{"messages": [', "")
 ARGUMENTS = ('{"what": "é/\\n", "limit": 1}', '{"limit": 2.5, "deep": {"b": 1.0, "a": [null, true]}}', "{}")
@@ -163,16 +166,86 @@ async def test_a_default_that_the_harness_fills_in_is_the_same_call(api, engine,
     assert bool((await episode.take(history, reply, function))["fork"]) == forks
 
 
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_warm_cache_and_a_cold_one_give_the_same_turns(engine, tmp_path, kind, seed):
+    """Any walk over a tree, with edits, written replies, later system messages and histories that end in a reply."""
+
+    async def walk(name, **settings):
+        rng, results = random.Random(seed), []
+        async with service(engine.url, tmp_path / name, **settings) as api:
+            episode = Episode(api, engine, await api.create(), Speller(rng, [kind], drops_reasoning=True))
+            replies, seen, numbers = [random_reply(rng) for _ in range(3)], [], {None: None}
+            history = [Said("user", ("Start.",))]
+            for number in range(40):
+                turn = await episode.take(history, reply := rng.choice(replies))
+                numbers[turn["id"]], fork = number, turn["fork"] or {"turn": None}
+                others = [numbers[other] for other in turn["other_parents"]]
+                results.append(
+                    (numbers[turn["parent"]], others, fork | {"turn": numbers[fork["turn"]]}, turn["token_ids"])
+                )
+                seen.append([*history, reply])
+                history, step = list(seen[-1] if rng.random() < 0.7 else rng.choice(seen)), rng.random()
+                history += random_tail(rng, history[-1])
+                if step < 0.2:
+                    history.append(Said("assistant", ("Written.",)))
+                    history += [Said("user", ("Go.",))] if kind.path == "messages" or step < 0.07 else []
+                elif step < 0.3:
+                    at = rng.randrange(len(history))
+                    history[at] = next(edits(history[at]))[0]
+                elif step < 0.4:
+                    episode.speller.change()
+        return results
+
+    warm = await walk("warm")
+    assert warm == await walk("cold", cache_bytes=1)
+    assert sum(parent is not None for parent, *_ in warm) > 10
+
+
+@pytest.mark.parametrize("keeps_ids", [True, False])
+@pytest.mark.parametrize("settings", [{}, {"cache_bytes": 1}], ids=["warm", "cold"])
+async def test_an_input_that_ended_in_an_assistant_item_goes_on(start, engine, settings, keeps_ids):
+    harness = (await Responses.open(await start(**settings), tools=[WEATHER])).say("Hi")
+    harness.history.append({"role": "assistant", "content": "Let me see."})
+    engine.script(f"<think>\nHm.\n</think>\n\nAsking.\n{WEATHER_CALL}")
+    first = await harness.ask()
+    for item in [] if keeps_ids else harness.history:
+        item.pop("id", None)
+    harness.result(first.calls[0][0], "Rain")
+    await harness.ask()
+    await harness.say("And?").ask()
+    assert [len(sample["turns"]) for sample in await harness.samples()] == [3]
+
+
+@pytest.mark.parametrize("text", [WEATHER_CALL, "Yes."])
+async def test_the_older_of_two_twins_is_continued_when_the_history_names_it(api, engine, kind, text):
+    harness = (await kind.open(api, tools=[WEATHER])).say("Hi")
+    engine.script(*(f"<think>\n{thought}\n</think>\n\n{text}" for thought in ("One.", "Two.")))
+    older = await harness.ask(extra_body={"include_reasoning": False})
+    newer = await harness.ask(keep=False, **{kind.history_field: harness.history[:1]})
+    harness.result(older.calls[0][0], "Rain") if older.calls else harness.say("And?")
+    await harness.ask()
+    last, is_named = (await harness.turns())[-1], bool(older.calls) or kind is not Chat
+    assert (last["parent"], last["other_parents"]) == ((older.id, []) if is_named else (newer.id, [older.id]))
+
+
+@pytest.mark.parametrize("limit", [{"max_media": 2}, {"max_json_values": 60}])
+async def test_a_limit_counts_the_cached_part_of_a_history(start, limit):
+    harness = await Chat.open(await start(**limit))
+    with pytest.raises(SDK_ERRORS, match=f"413 - A (request|body) may hold .*{next(iter(limit))}"):
+        for number in range(8):
+            await harness.say(noise_image(number, (8, 8))).ask()
+
+
 @pytest.fixture
 def num_read(monkeypatch):
     """How many messages each request has had translated."""
-    counts, transcribe = [], reading.transcribe
+    counts, transcribe = [], reader.transcribe
 
     def counting(lines, **options):
         counts.append(len(lines))
         return transcribe(lines, **options)
 
-    monkeypatch.setattr(reading, "transcribe", counting)
+    monkeypatch.setattr(reader, "transcribe", counting)
     return counts
 
 
@@ -186,7 +259,7 @@ async def test_only_the_end_of_a_long_history_is_read(api, engine, kind, num_rea
             item.pop("cache_control", None)
             item |= {"cache_control": {"type": "ephemeral"}} if index >= len(results) - markers else {}
         harness.result((await harness.ask()).calls[0][0], noise_image(step, (8, 8)))
-    assert num_read[4:] == [5 if markers else 2] * 16
+    assert num_read[4:] == [6 if markers else 2] * 16
     assert len(await harness.samples()) == 1
 
 
@@ -199,7 +272,11 @@ async def test_a_waiting_turn_holds_none_of_its_body(api, engine, kind, is_known
         await api.call("POST", harness.url, data=io.BytesIO(body))
 
     def num_held():
-        traces = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/turnbridge/*")]).traces
+        traces = (
+            tracemalloc.take_snapshot()
+            .filter_traces([tracemalloc.Filter(True, f"{glob.escape(str(Path(turnbridge.__file__).parent))}/*")])
+            .traces
+        )
         return sum(trace.size for trace in traces)
 
     engine.hold()

@@ -26,7 +26,7 @@ async def test_results_answer_the_stored_calls_whatever_ids_the_harness_has(kind
     async with gemma(kind, tmp_path) as (engine, harness):
         engine.respond = lambda _: CALLS
         for _ in range(3):
-            if how == "twin":  # the newer of the two is continued, and its calls have other ids
+            if how == "twin":  # a newer twin's calls have other ids
                 before = list(harness.history)
                 weather, clock = (call[0] for call in (await harness.ask()).calls)
                 await harness.post(**{kind.history_field: before})
@@ -41,7 +41,7 @@ async def test_results_answer_the_stored_calls_whatever_ids_the_harness_has(kind
 
     text = public(GEMMA).decode(sample["token_ids"])
     assert text.count('response:clock{value:<|"|>Noon.') == text.count('response:weather{value:<|"|>Dry.') == 3
-    made = [call["id"] for message in sample["messages"] for call in reversed(message.get("tool_calls", ()))]
+    made = [call["id"] for message in sample["messages"] for call in message.get("tool_calls", ())]
     assert [message["tool_call_id"] for message in sample["messages"] if message["role"] == "tool"] == made[:6]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.served import refused
 from tests.support.service import Api
-from turnbridge.api.app import ROUTES
+from turnbridge.api.server import ROUTES
 
 
 async def status(api, method, path, **headers):

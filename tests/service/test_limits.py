@@ -15,7 +15,7 @@ from tests.support.fake_engine import Drop, Status
 from tests.support.media import image, image_part, user
 from tests.support.served import refused
 from tests.support.service import Refused, eventually, memory_of, served_process
-from turnbridge.bridge.flight import Ask
+from turnbridge.turn.plan import TurnRequest
 
 
 def nested(depth):
@@ -74,14 +74,19 @@ async def test_bodies_as_they_come(start):
         await api.call("POST", "/rollouts", data=gzip.compress(b" " * 50_000_000), headers=zipped)
     with refused(413, "too_large", match="max_json_depth"):
         await api.call("POST", "/rollouts", data=b'{"metadata": {"a": ' + b"[" * 50_000)
-    for body, headers in [(b"{", {}), (b'{"group": "\xff"}', {}), (b'{"group": "\\ud800"}', {}), (b"{}", zipped)]:
+    for body, headers in [(b"{", {}), (b'{"group": "\xff"}', {}), (b"{}", zipped)]:
         with refused(400, "invalid_request"):
             await api.call("POST", "/rollouts", data=body, headers=headers)
 
 
-async def test_text_cut_inside_an_emoji_is_named(api):
-    with refused(400, "invalid_request", match="ud83d at byte 23 is half of a surrogate pair"):
-        await api.create(group="🙂\ud83d")
+@pytest.mark.parametrize("half", [rb"\ud83d", rb"\uDE42", b"\xed\xa0\xbd"])
+async def test_half_a_surrogate_pair_is_a_replacement_character(api, half):
+    made = await api.call("POST", "/rollouts", data=rb'{"group": "\ud83d\ude42%s\\ud83d"}' % half)
+    assert (await api.tree(made["id"]))["group"] == "🙂\ufffd\\ud83d"
+    call = {"id": "c", "function": {"name": "f", "arguments": '{"a": "\\ud83d"}'}}
+    await api.turn(made["id"], None, [user("Hi"), {"role": "assistant", "tool_calls": [call]}, user("And?")])
+    (turn,) = (await api.tree(made["id"]))["turns"]
+    assert json.loads(turn["messages"][1]["tool_calls"][0]["function"]["arguments"]) == {"a": "\ufffd"}
 
 
 async def stalled_upload(api, path, length, key=""):
@@ -193,6 +198,6 @@ async def test_a_refused_turn_is_freed_without_waiting_for_the_cycle_collector(s
         for text in ["word " * 100_000, *["Hi"] * 4]:
             with pytest.raises(Refused):
                 await getattr(api, how)(rollout, None, text)
-        await eventually(lambda: not any(type(item) is Ask for item in gc.get_objects()), timeout=20)
+        await eventually(lambda: not any(type(item) is TurnRequest for item in gc.get_objects()), timeout=20)
     finally:
         gc.enable()

@@ -186,9 +186,25 @@ async def test_a_bare_500_is_retried_with_the_data(api, engine):
 
 
 async def test_a_video_that_the_engine_fails_on_is_named(api, engine):
-    engine.fail(*[Status(500)] * 3)
+    engine.fail(*[Status(500, "division by zero")] * 3)
     with refused(400, "invalid_media", "messages[0].content[0]", "two frames"):
         await api.turn(await api.create(), None, [user(video_part(video(frames=1)))])
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "code"),
+    [
+        ("CUDA out of memory", 502, "engine_error"),
+        ("Internal server error", 502, "engine_error"),
+        ("Error opening <_io.BytesIO object>: Error in WAV/W64/RF64 file.", 400, "invalid_media"),
+    ],
+)
+async def test_only_a_decoders_failure_is_blamed_on_the_media(tmp_path, message, status, code):
+    async with FakeEngine(OMNI) as engine, service(engine.url, tmp_path, OMNI) as api:
+        engine.fail(*[Status(500, message)] * 3)
+        with refused(status, code) as caught:
+            await api.turn(await api.create(), None, [user(audio_part(audio()), video_part(video()))])
+        assert caught.value.headers["x-should-retry"] == str(status == 502).lower()
 
 
 @pytest.mark.parametrize(

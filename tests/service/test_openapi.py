@@ -14,8 +14,8 @@ from tests.support.fake_engine import Mutate, StreamError
 from tests.support.media import image, image_part, user
 from tests.support.served import WEATHER, WEATHER_CALL
 from turnbridge import errors
-from turnbridge.api.app import ROUTES
 from turnbridge.api.openapi import template
+from turnbridge.api.server import ROUTES
 
 OPERATIONS = {(route.method, template(route)) for route in ROUTES}
 HELLO = [{"role": "user", "content": "Hi"}]

@@ -337,3 +337,15 @@ async def test_a_large_export_of_rows_that_are_no_multiple_of_three_bytes(start,
     for count in (1500, 1, 1001, 2, 700):
         turn = await api.turn(rollout, turn, "word " * count)
     assert_exact((await api.samples(rollout))[0], engine.completed[-1], engine)
+
+
+async def test_a_metadata_filter_finds_any_value_exactly(api):
+    values = [0.00003, 2 / 3, 2**63 + 1, 2**63 + 2, 1e300, 1, "1", "0.00003", True, None, [1, {"a": 2}], 'é"\\']
+    ids = [await api.create(metadata={"x": value, "y": {"x": 7}}) for value in values]
+    for text, found in [
+        *[("0.00003", [0, 7]), ("3e-05", [0]), (repr(2 / 3), [1]), (str(2**63 + 1), [2]), ("1e300", [4])],
+        *[("1", [5, 6]), ("1.0", [5]), ("true", [8]), ("null", [9]), ('[1, {"a": 2}]', [10]), ('é"\\', [11])],
+        *[("7", []), ("0.6666", []), ('"1"', []), ("1e999", []), ("9" * 400, [])],
+    ]:
+        page = await api.call("GET", "/rollouts", params={"metadata.x": text})
+        assert [rollout["id"] for rollout in page["rollouts"]] == [ids[at] for at in found], text

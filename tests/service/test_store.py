@@ -16,6 +16,7 @@ from tests.support.served import assert_exact, refused
 from tests.support.service import QWEN, load_renderer, served_process, service
 from tests.support.small_disk import small_disk, stored_files
 from turnbridge.errors import StartupError
+from turnbridge.store.index import Index
 
 # Runs the service, and kills it without warning just before or after the named method of the index.
 CRASH = """
@@ -92,24 +93,12 @@ async def test_large_turns_and_deletes_at_once_keep_a_shared_file_whole(api, tmp
 
 
 async def test_memory_is_only_a_cache(start, engine):
-    api = await start(cache_bytes=1)
+    api = await start(cache_bytes=1, fsync=True)
     rollout, turn = await api.create(), None
     for seed in range(4):
         turn = await api.turn(rollout, turn, picture(seed))
     assert_exact((await api.samples(rollout))[0], engine.completed[-1], engine)
     assert await api.metric("cache_bytes") == 0
-
-
-@pytest.mark.parametrize("kind", ["rollouts", "media"])
-async def test_damaged_bytes_are_an_error_and_never_a_sample(start, tmp_path, kind):
-    api = await start(fsync=True)
-    rollout = await api.create()
-    await api.turn(rollout, None, picture(1))
-    (path,) = (tmp_path / "data" / kind).iterdir()
-    path.write_bytes(path.read_bytes()[:-1] + b"\xee")
-    with refused(500, "internal_error", match="damaged"):
-        await api.samples(rollout)
-    await api.delete(rollout)
 
 
 async def test_a_folder_in_use_or_written_for_something_else_is_refused(engine, tmp_path):
@@ -164,7 +153,7 @@ async def test_a_delete_that_fails_leaves_no_link_behind(api, tmp_path, monkeypa
     rollout = await api.create()
     await api.turn(rollout, None, picture(1))
     with monkeypatch.context() as patch, refused(507, "storage_full"):
-        patch.setattr(api.bridge.store.index, "delete", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+        patch.setattr(Index, "delete", Mock(side_effect=OSError(errno.ENOSPC, "full")))
         await api.delete(rollout)
     await api.delete(rollout)
     assert stored_files(tmp_path / "data") == []

@@ -7,6 +7,9 @@ The folders in `stored/` never change. For a new format version, add one with
 import asyncio
 import json
 import shutil
+import sqlite3
+import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,12 +17,25 @@ import pytest
 from tests.support.fake_engine import FakeEngine, Routing
 from tests.support.media import image, image_part, user
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact
-from tests.support.service import QWEN, service
+from tests.support.service import QWEN, service, service_process
 from tests.support.small_disk import stored_files
-from turnbridge.store.folder import FORMAT_VERSION
+from turnbridge.store.schema import FORMAT_VERSION
 
 STORED = Path(__file__).with_name("stored")
 KEY = {"Idempotency-Key": "first"}
+# Runs the service, and kills it when a migration has done all but its last statement.
+CRASH = """
+import os, sqlite3
+from turnbridge.cli import app
+connect = sqlite3.connect
+def traced(*args):
+    db = connect(*args)
+    db.set_trace_callback(lambda sql: "user_version =" in sql and os.kill(os.getpid(), 9))
+    return db
+sqlite3.connect = traced
+app()
+"""
+CRASHING = [sys.executable, "-c", CRASH]
 
 
 def holds(now, then):
@@ -49,6 +65,17 @@ async def test_a_stored_folder_exports_replays_matches_and_goes_on(engine, tmp_p
         await api.delete(rollout)
         await api.delete(then["finished"]["id"])
     assert stored_files(tmp_path / "data") == []
+
+
+async def test_a_crash_in_a_migration_leaves_the_old_format_whole(engine, tmp_path):
+    shutil.copytree(STORED / "1", tmp_path / "data")
+    with service_process(tmp_path, QWEN, "--engine-url", engine.url, command=CRASHING, wait_for=None) as process:
+        assert process.popen.wait(60) == -9
+    with closing(sqlite3.connect(tmp_path / "data/index.sqlite3")) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (1,)
+    then = json.loads((STORED / "1.json").read_text())
+    async with service(engine.url, tmp_path / "data") as api:
+        assert holds(await api.samples(then["rollout"], messages="true"), then["samples"])
 
 
 async def write_folder():

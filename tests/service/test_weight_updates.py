@@ -73,6 +73,7 @@ async def test_a_reply_that_cannot_be_resumed_is_sampled_again_or_fails_retryabl
     engine.fail(Abort(2))
     turn = await api.turn(rollout, None, "Hi")
     assert engine.exchanges[0].prompt == engine.exchanges[1].prompt
+    assert turn["restarts"] == (await api.tree(rollout))["turns"][0]["restarts"] == 1
     assert_exact(turn, engine.completed[-1], engine)
 
     engine.fail(Abort(2))

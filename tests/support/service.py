@@ -17,8 +17,8 @@ import numpy as np
 
 from tests.support.paths import MODELS
 from turnbridge.api.server import listening
-from turnbridge.bridge.service import Bridge
 from turnbridge.render import Renderer
+from turnbridge.service import Service
 from turnbridge.settings import Settings
 
 QWEN = str(MODELS / "tiny-qwen3-vl-moe")
@@ -148,7 +148,7 @@ async def service(engine_url, data_dir, model=QWEN, *, ready=True, **settings):
     """The service in this event loop, on a free loopback port. Yields an `Api`."""
     settings = Settings(**{"model": str(model), "engine_url": engine_url, "data_dir": data_dir, "port": 0} | settings)
     renderer = load_renderer(settings.model, profile=settings.profile, chat_template=settings.chat_template)
-    bridge = Bridge(settings, renderer, engine_url)
+    bridge = Service(settings, renderer, engine_url)
     try:
         async with listening(bridge) as server, Api(server.url, settings.api_key) as api:
             api.bridge = bridge

@@ -14,7 +14,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from turnbridge import errors
-from turnbridge.api.routes import Doc, Route, json_response
+from turnbridge.api.http import Doc, Route, json_response
 from turnbridge.api.schemas import Schema, Schemas
 from turnbridge.errors import BridgeError
 from turnbridge.wire.rollouts import ErrorBody
@@ -119,7 +119,7 @@ def _operation(route: Route, doc: Doc, schemas: Schemas) -> Schema:
     operation: Schema = {
         "operationId": route.method.lower() + re.sub(r"\W+", "_", template(route).rstrip("}")),
         "summary": doc.summary,
-        "tags": [getattr(route.handler, "func", route.handler).__module__.split(".")[2]],
+        "tags": [getattr(route.handler, "func", route.handler).__module__.replace(".api.", ".").split(".")[1]],
         "security": [{f"{key}{name}": []} for key in keys for name in _KEY_FORMS],
         "parameters": list(_parameters(route, doc, schemas)),
         "responses": {str(doc.status): _success(doc, schemas), **dict(_failures(route, doc, schemas))},

@@ -1,11 +1,8 @@
 """JSON Schemas of the wire types, for either encoding."""
 
-import ast
-import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
-from typing import Any, get_args, get_origin
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 import numpy as np
@@ -70,15 +67,13 @@ def _generate(types: list[Any], array_schema: Callable[[Any], Schema]) -> tuple[
     schemas = dict(zip(kinds, made, strict=True))
     for cls in classes:
         properties = components[schemas[cls]["$ref"].removeprefix(_REF)]["properties"]
-        texts = dict(_field_docstrings(cls))
         for field in structs.fields(cls):
-            described = properties[field.encode_name]
             # msgspec gives a hook the class `ndarray` without its element type, so that is filled in here.
-            for option in (field.type, *get_args(field.type)):
+            kind = get_args(field.type)[0] if get_origin(field.type) is Annotated else field.type
+            for option in (kind, *get_args(kind)):
                 if get_origin(option) is np.ndarray:
+                    described = properties[field.encode_name]
                     described.get("anyOf", [described])[0].update(array_schema(option))
-            if field.name in texts:
-                described["description"] = texts[field.name]
     return schemas, components
 
 
@@ -89,17 +84,6 @@ def _collect(types: Iterable[Any], classes: dict[type[Struct], None]) -> None:
         elif kind not in classes:
             classes[kind] = None
             _collect((field.type for field in structs.fields(kind)), classes)
-
-
-def _field_docstrings(cls: type[Struct]) -> Iterator[tuple[str, str]]:
-    """Python keeps no string that stands under a field, so they are read from the source."""
-    for base in reversed(cls.__mro__[: cls.__mro__.index(Struct)]):
-        (definition,) = ast.parse(inspect.getsource(base)).body
-        assert isinstance(definition, ast.ClassDef)
-        for pair in pairwise(definition.body):
-            match pair:
-                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                    yield name, inspect.cleandoc(text)
 
 
 def _with_packed_refs(schema: Schema, names: set[str]) -> Schema:

@@ -2,7 +2,7 @@
 
 import typer
 
-from turnbridge.cli.audit import audit
+from turnbridge.audit.command import audit
 from turnbridge.cli.check import check
 from turnbridge.cli.serve import ServeCommand, serve
 

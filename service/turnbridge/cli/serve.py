@@ -33,7 +33,7 @@ def serve(ctx: typer.Context, **_: Any) -> None:
     """
     try:
         settings = settings_from(ctx)
-        from turnbridge.serve import serve as run
+        from turnbridge.process import serve as run
 
         run(settings)
     except StartupError as error:

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, Literal, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from msgspec import Struct
 
@@ -14,10 +14,12 @@ from turnbridge.client import parts
 from turnbridge.client.samples import Export, Sample, Turn
 from turnbridge.client.transport import Request, Transport, decode, to_json
 from turnbridge.errors import BridgeError, InvalidRequest, RouteNotFound
-from turnbridge.wire.audit import Audit
 from turnbridge.wire.rollouts import RolloutCreated, RolloutPage, RolloutSummary, RolloutTree, TurnSummary
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import TurnDelta
+
+if TYPE_CHECKING:
+    from turnbridge.audit.report import Audit
 
 DEFAULT_URL = "http://127.0.0.1:8400"
 
@@ -114,8 +116,10 @@ class AsyncRollout:
         """Its options and every turn, without token arrays."""
         return await _tree(self._transport, self.id)
 
-    async def audit(self, leaf: Leaves = None) -> Audit:
+    async def audit(self, leaf: Leaves = None) -> "Audit":
         """Send each branch through the engine again, and compare."""
+        from turnbridge.audit.report import Audit
+
         request = Request("POST", ("rollouts", self.id, "audit"), query=_leaf_query(leaf))
         return decode(await self._transport.fetch(request), Audit)
 

@@ -20,7 +20,7 @@ Decoder = Callable[[bytes], Any]
 """Turns an audio or video file into the form that a trainer's processor takes."""
 
 
-class RoutedExperts(tokens.RoutedExperts, frozen=True):
+class RoutedExperts(tokens.RoutedExperts, frozen=True, kw_only=True):
     data: bytearray  # type: ignore[assignment]  # PyTorch warns about an array that it cannot write to
 
     @property

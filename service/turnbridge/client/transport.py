@@ -1,10 +1,12 @@
 """HTTP to the service: connections, retries, and error replies as exceptions."""
 
 import asyncio
+import json
 import logging
 import random
 import socket
 import time
+import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -15,8 +17,8 @@ from yarl import URL
 
 from turnbridge import errors
 from turnbridge.errors import BridgeError, EngineError, EngineGlitch, InvalidRequest, RolloutNotFound
-from turnbridge.payload import JsonBody
 from turnbridge.wire.arrays import unpack
+from turnbridge.wire.events import read_events
 from turnbridge.wire.rollouts import ErrorBody
 
 log = logging.getLogger("turnbridge.client")
@@ -32,6 +34,9 @@ _BY_CODE = {
     for kind in vars(errors).values()
     if isinstance(kind, type) and issubclass(kind, BridgeError) and "code" in vars(kind)
 }
+
+# aiohttp advises a thread for a large body. Writing it from the loop is one copy, and the thread would cost more.
+warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarning)
 
 
 class ConnectionFailed(BridgeError):
@@ -66,7 +71,10 @@ def _plain(value: Any) -> Any:
 
 def to_json(value: Any) -> bytes:
     try:
-        return msgspec.json.encode(value, enc_hook=_plain)
+        try:
+            return msgspec.json.encode(value, enc_hook=_plain)
+        except UnicodeError:  # half a surrogate pair, which `json` can escape and the service reads as U+FFFD
+            return json.dumps(value, default=lambda other: msgspec.to_builtins(other, enc_hook=_plain)).encode()
     except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"The request cannot be sent: {error}") from error
 
@@ -170,10 +178,9 @@ class Transport:
         if any(step in ("", ".", "..") or "/" in step for step in request.path):
             raise RolloutNotFound(f"There is no rollout {request.path[1]!r}.")
         url, session = self.url.joinpath(*request.path).with_query(request.query), await self._session()
-        body = request.body and JsonBody(request.body)
         try:
             async with session.request(
-                request.method, url, data=body, headers=request.headers, allow_redirects=False
+                request.method, url, data=request.body, headers=request.headers, allow_redirects=False
             ) as response:
                 self._has_answered = True
                 if response.status >= 300:
@@ -186,7 +193,7 @@ class Transport:
             ) from error
 
     @property
-    def _patience(self) -> float:
+    def _retry_seconds(self) -> float:
         return self._retry_for if self._has_answered else min(self._retry_for, _FIRST_CONTACT)
 
     async def fetch(self, request: Request) -> bytes:
@@ -198,7 +205,7 @@ class Transport:
             except BridgeError as error:
                 if retries.count and request.method == "DELETE" and isinstance(error, RolloutNotFound):
                     return b""  # an attempt whose reply was lost deleted it
-                await retries.wait_or_raise(error, self._patience)
+                await retries.wait_or_raise(error, self._retry_seconds)
 
     async def events(self, request: Request) -> AsyncGenerator[tuple[bytes, bytes]]:
         """Server-sent events as (name, data). Once one is out there is no retry, which might sample another reply."""
@@ -206,7 +213,7 @@ class Transport:
         while True:
             try:
                 async with self.open(request) as response:
-                    async for name, data in _read_events(response):
+                    async for name, data in read_events(response.content.iter_any()):
                         if name == b"error":
                             raise read_error(response.status, data)
                         has_begun = True
@@ -219,14 +226,4 @@ class Transport:
             except BridgeError as error:
                 if has_begun:
                     raise
-                await retries.wait_or_raise(error, self._patience)
-
-
-async def _read_events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[bytes, bytes]]:
-    name = b""
-    while (line := await response.content.readline(max_line_length=2**40)).endswith(b"\n"):
-        field, _, value = line.partition(b": ")
-        if field == b"event":
-            name = value.strip()
-        elif field == b"data":
-            yield name, value
+                await retries.wait_or_raise(error, self._retry_seconds)

@@ -1,1 +1,1 @@
-"""vLLM: its wire types, the client, and the launcher."""
+"""Everything that is particular to vLLM. It calls nothing in the packages that use it."""

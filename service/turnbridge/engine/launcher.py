@@ -22,7 +22,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from turnbridge.engine.refusals import without_media
+from turnbridge.engine.errors import without_media
 from turnbridge.errors import StartupError
 from turnbridge.settings import Settings
 
@@ -209,12 +209,17 @@ def _routing_obstacle(arguments: list[str]) -> str | None:
 
 def _environment(settings: Settings) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TURNBRIDGE_")}
-    return inherited | {
-        "VLLM_API_KEY": settings.engine_api_key or "",  # not a flag, which every user of the machine could read
-        "VLLM_SERVER_DEV_MODE": "1" if settings.engine_port else "0",
-        "VLLM_NO_USAGE_STATS": "1",
-        "PYTHONUNBUFFERED": "1",
-    }
+    defaults = {"VLLM_MAX_STOP_STRINGS": "1024"}  # vLLM takes 4, and harnesses send more
+    return (
+        defaults
+        | inherited
+        | {
+            "VLLM_API_KEY": settings.engine_api_key or "",  # not a flag, which every user of the machine could read
+            "VLLM_SERVER_DEV_MODE": "1" if settings.engine_port else "0",
+            "VLLM_NO_USAGE_STATS": "1",
+            "PYTHONUNBUFFERED": "1",
+        }
+    )
 
 
 def _describe_exit(status: int, output: Iterable[_Line]) -> str:

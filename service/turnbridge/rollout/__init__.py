@@ -1,1 +1,1 @@
-"""The core, with no I/O: plan a turn, check the reply, match a history, flatten a branch."""
+"""What a rollout is made of, with no I/O: turn records, their tree, its branches, and samples."""

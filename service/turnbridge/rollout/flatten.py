@@ -1,70 +1,60 @@
-"""Stored turns as the flat arrays that a trainer reads. A turn on the wire is a branch of one."""
+"""Turn records in their public forms: a turn, a turn's summary, and the flat arrays of a sample."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
-from turnbridge.chat import MM_TOKEN_TYPES
-from turnbridge.media.outgoing import assistant_message
-from turnbridge.rollout.draft import join_versions
-from turnbridge.rollout.exchange import Rows
-from turnbridge.rollout.records import PlacedMedia, TurnRecord, unpack_ids
-from turnbridge.rollout.routing import join_rows
+from turnbridge.chat import MM_TOKEN_TYPES, Attachment, Message
+from turnbridge.rollout.records import PlacedMedia, TurnRecord, join_routing, join_versions, unpack_ids
 from turnbridge.wire.arrays import Bytes
-from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, RoutedExperts, SamplingMask, Turn, Usage
+from turnbridge.wire.messages import AssistantMessage, ChatMessage, Function, MediaUrl, Part, ToolCall
+from turnbridge.wire.rollouts import RolloutOptions, TurnSummary
+from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, SamplingMask, Turn, Usage
 
 
-class StoredTurn(Struct, frozen=True):
-    record: TurnRecord
-    routing: bytes | memoryview | None = None
-    """None leaves it out."""
-
-
-def is_trainable(record: TurnRecord, train_constrained: bool | None) -> bool:
-    return bool(train_constrained) or record.sampling.structured_outputs is None
+def is_trainable(record: TurnRecord, options: RolloutOptions) -> bool:
+    return bool(options.train_constrained) or not record.is_constrained
 
 
 def flatten(
-    turns: Sequence[StoredTurn],
-    trains: Callable[[TurnRecord], bool],
-    url_of: Callable[[str], str | None] = lambda _: None,
+    records: Sequence[TurnRecord], trains: Sequence[bool], url_of: Callable[[str], str] | None = None
 ) -> dict[str, Any]:
-    """The fields of `wire.tokens.Tokens`, for consecutive turns of one branch."""
-    spans = [turn.record.tokens for turn in turns]
+    """The fields of `Tokens` for consecutive turns of one branch. `trains` says which replies are in the loss."""
+    spans = [record.tokens for record in records]
     start, size = spans[0].start, spans[-1].end - spans[0].start
     sampled, mask, is_content = np.zeros((3, size), np.bool_)
     logprobs, temperatures = np.zeros(size), np.ones(size)
-    for turn, span in zip(turns, spans, strict=True):
+    for record, span, is_trained in zip(records, spans, trains, strict=True):
         reply = slice(span.first_sampled - start, span.end - start)
         sampled[reply] = is_content[reply] = True
-        mask[reply] = trains(turn.record)
+        mask[reply] = is_trained
         logprobs[reply] = np.frombuffer(span.logprobs, "<f8")
-        temperatures[reply] = turn.record.temperature
+        temperatures[reply] = record.temperature
         for first, end in span.content:
             is_content[first - start : end - start] = True
     media = [item for span in spans for item in span.media]
-    differs = any(span.logical for span in spans)
+    logical = [span.logical or span.expanded for span in spans] if any(span.logical for span in spans) else None
+    rows = [span.rows for span in spans if span.rows]
+    masks = [span.sampling_mask for span in spans if span.sampling_mask]
+    kept = [unpack_ids(b"".join(parts)) for parts in zip(*masks, strict=True)]
     return {
         "token_ids": unpack_ids(b"".join(span.expanded for span in spans)),
-        "renderer_token_ids": unpack_ids(b"".join(span.logical or span.expanded for span in spans))
-        if differs
-        else None,
+        "renderer_token_ids": logical and unpack_ids(b"".join(logical)),
         "sampled": sampled,
         "mask": mask,
         "is_content": is_content,
         "logprobs": logprobs,
         "temperatures": temperatures,
         "mm_token_type_ids": _token_types(media, start, size) if media else None,
-        "media": [media_span(item, url_of(item.hash)) for item in media],
-        "routed_experts": _routed_experts(turns),
-        "sampling_mask": _sampling_mask([span.sampling_mask for span in spans if span.sampling_mask]),
+        "media": [_media_span(item, url_of(item.hash) if url_of else None) for item in media],
+        "routed_experts": join_routing(rows) if rows else None,
+        "sampling_mask": SamplingMask(*kept) if kept else None,
         "weight_versions": join_versions([version for span in spans for version in span.weight_versions]),
     }
 
 
-def media_span(item: PlacedMedia, url: str | None = None) -> MediaSpan:
+def _media_span(item: PlacedMedia, url: str | None = None) -> MediaSpan:
     return MediaSpan(item.modality, item.hash, item.offset, item.length, url)
 
 
@@ -76,37 +66,72 @@ def _token_types(media: list[PlacedMedia], start: int, size: int) -> Bytes:
     return types
 
 
-def _routed_experts(turns: Sequence[StoredTurn]) -> RoutedExperts | None:
-    layouts = ((turn.routing, turn.record.tokens.rows) for turn in turns)
-    pieces = [Rows(data, rows.shape, rows.dtype, rows.start) for data, rows in layouts if rows and data is not None]
-    if not pieces:
-        return None
-    joined = join_rows(pieces)
-    data: Any = joined.data  # a view encodes like bytes, and saves a copy
-    return RoutedExperts(data, joined.shape, joined.dtype, joined.start or 0)
+def wire_turn(record: TurnRecord, options: RolloutOptions) -> Turn:
+    return Turn(**flatten([record], [is_trainable(record, options)]), **_details(record))
 
 
-def _sampling_mask(masks: list[tuple[bytes, bytes]]) -> SamplingMask | None:
-    return SamplingMask(*(unpack_ids(b"".join(parts)) for parts in zip(*masks, strict=True))) if masks else None
+def turn_summary(record: TurnRecord, *, delivered: bool) -> TurnSummary:
+    return TurnSummary(
+        **_details(record),
+        created_at=record.created_at,
+        messages=[chat_message(message) for message in record.messages],
+        media=[_media_span(item) for item in record.tokens.media],
+        weight_versions=record.tokens.weight_versions,
+        delivered=delivered,
+    )
 
 
-def outline(record: TurnRecord) -> dict[str, Any]:
-    """The fields that a `Turn` and a `TurnSummary` share, beside those of `Tokens`."""
-    tokens = record.tokens
+def _details(record: TurnRecord) -> dict[str, Any]:
+    """The fields that a turn and its summary share."""
+    tokens, reply = record.tokens, record.reply
     cached = None if record.num_cached is None else PromptTokensDetails(record.num_cached)
+    content = reply.text or (None if reply.calls else "")
     return {
         "id": record.id,
         "parent": record.parent,
+        "other_parents": list(record.other_parents),
         "start": tokens.start,
-        "message": assistant_message(record.reply),
+        "message": AssistantMessage("assistant", content, reply.reasoning, _tool_calls(reply)),
         "finish_reason": record.finish_reason,
         "stop_reason": record.stop_reason,
         "sampling": record.sampling,
+        "constrained": record.is_constrained,
+        "restarts": record.restarts,
+        "model": record.model,
+        "adapter": record.adapter,
         "usage": Usage(tokens.first_sampled, tokens.num_sampled, tokens.end, cached),
         "fork": record.fork,
         "tool_call_errors": list(record.call_errors),
     }
 
 
-def wire_turn(turn: StoredTurn, train_constrained: bool | None) -> Turn:
-    return Turn(**flatten([turn], lambda record: is_trainable(record, train_constrained)), **outline(turn.record))
+def chat_message(message: Message, url_of: Callable[[str], str] | None = None) -> ChatMessage:
+    """In OpenAI's chat form. Without `url_of`, each file is named `sha256:HASH`."""
+    content: str | list[Part] | None
+    match message.parts:
+        case ():
+            content = None
+        case (str(text),):
+            content = text
+        case parts:
+            content = [_part(part, url_of or "sha256:{}".format) for part in parts]
+    return ChatMessage(
+        role=message.role,
+        content=content,
+        reasoning_content=message.reasoning,
+        tool_calls=_tool_calls(message),
+        tool_call_id=message.call_id,
+        name=message.name,
+    )
+
+
+def _part(part: str | Attachment, url_of: Callable[[str], str]) -> Part:
+    if isinstance(part, str):
+        return Part("text", text=part)
+    kind = f"{part.modality}_url"
+    field: dict[str, Any] = {kind: MediaUrl(url_of(part.hash))}
+    return Part(kind, **field)
+
+
+def _tool_calls(message: Message) -> list[ToolCall] | None:
+    return [ToolCall(id=call.id, function=Function(call.name, call.arguments)) for call in message.calls] or None

@@ -1,4 +1,6 @@
-"""What is stored for a turn. Changing these types changes the store's format."""
+"""What is stored for a turn. A new field needs a default, and any other change needs a new format version."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -7,7 +9,7 @@ from turnbridge.chat import Message, Modality, Setup
 from turnbridge.render.types import Carry
 from turnbridge.wire.arrays import Ints
 from turnbridge.wire.sampling import Sampling
-from turnbridge.wire.tokens import FinishReason, Fork, LogprobsMode, ToolCallError, WeightVersion
+from turnbridge.wire.tokens import FinishReason, Fork, LogprobsMode, RoutedExperts, ToolCallError, WeightVersion
 
 
 def pack_ids(ids: list[int]) -> bytes:
@@ -27,12 +29,29 @@ class PlacedMedia(Struct, frozen=True, gc=False):
     """One byte for each position, 1 where it takes a media embedding. None when all do."""
 
 
-class RowLayout(Struct, frozen=True):
-    """Describes a turn's packed routing rows, which are stored beside its record."""
+def join_routing(pieces: Sequence[RoutedExperts]) -> RoutedExperts:
+    """Consecutive rows as one block, in a dtype wide enough for all of them."""
+    first = pieces[0]
+    if len(pieces) == 1:
+        return first
+    dtype = np.result_type(*{piece.dtype for piece in pieces}).name
+    shape = (sum(piece.shape[0] for piece in pieces), *first.shape[1:])
+    data = b"".join(widened(piece, dtype) for piece in pieces)
+    return RoutedExperts(data=data, shape=shape, dtype=dtype, start=first.start)
 
-    shape: tuple[int, int, int]
-    dtype: str
-    start: int
+
+def widened(rows: RoutedExperts, dtype: str) -> bytes:
+    return rows.data if rows.dtype == dtype else np.frombuffer(rows.data, rows.dtype).astype(dtype).tobytes()
+
+
+def join_versions(spans: list[WeightVersion]) -> list[WeightVersion]:
+    joined: list[WeightVersion] = []
+    for span in spans:
+        if joined and (joined[-1].version, joined[-1].end) == (span.version, span.start):
+            joined[-1] = WeightVersion(span.version, joined[-1].start, span.end)
+        elif span.start < span.end:
+            joined.append(span)
+    return joined
 
 
 class TurnTokens(Struct, frozen=True):
@@ -48,7 +67,8 @@ class TurnTokens(Struct, frozen=True):
     logprobs: bytes
     """float64, for the sampled tokens."""
     media: list[PlacedMedia]
-    rows: RowLayout | None
+    rows: RoutedExperts | None
+    """Its `data` is stored beside the record, and is empty unless the store was asked for it."""
     sampling_mask: tuple[bytes, bytes] | None
     """Packed ids and counts."""
     weight_versions: list[WeightVersion]
@@ -79,6 +99,21 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
     num_cached: int | None
     fork: Fork | None
     call_errors: tuple[ToolCallError, ...]
+    other_parents: tuple[str, ...] = ()
+    is_restricted: bool = False
+    """Whether a harness had tokens banned that the trainer did not ask to ban."""
+    restarts: int = 0
+    model: str | None = None
+    adapter: str | None = None
+
+    @property
+    def is_constrained(self) -> bool:
+        """Its logprobs are not the policy's own, so by default it is left out of the loss."""
+        return self.is_restricted or self.sampling.structured_outputs is not None
+
+    @property
+    def conversation(self) -> list[Message]:
+        return [*self.messages, self.reply]
 
     @property
     def temperature(self) -> float:

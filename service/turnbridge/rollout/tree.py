@@ -1,75 +1,83 @@
-"""A rollout's turns as a tree, with no tokens in it."""
+"""A rollout's turns as a tree with no tokens in it, and one branch of it in the form that the next turn needs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Literal
 
-from msgspec import Struct
+from blake3 import blake3
+from msgspec import Struct, field, structs
 
+from turnbridge.chat import Role, Setup
 from turnbridge.errors import TurnNotFound
-from turnbridge.rollout.marks import Mark
+from turnbridge.render.types import Previous
+from turnbridge.rollout.records import PlacedMedia, TurnRecord, unpack_ids
+from turnbridge.wire.arrays import Buffer, to_json
 from turnbridge.wire.tokens import Fork
 
 
-class Extent(Struct, frozen=True, array_like=True, gc=False):
-    """Checksummed bytes in the rollout's file."""
+class Digest(Struct, frozen=True, array_like=True, gc=False):
+    """Hashes that identify a message, or a root's tools and template arguments. See `history/digests.py`."""
 
-    offset: int
-    size: int
-    checksum: bytes
+    role: Role | Literal["setup"]
+    extra: bytes
+    """The media of a message, the calls of a reply, or the tools of a setup."""
+    readings: tuple[tuple[bytes, bytes | None], ...]
+    """Its text and its reasoning. A reply with inline reasoning tags can be read in two ways."""
 
 
-class Node(Struct, frozen=True):
-    """Stored with each turn."""
+class Node(Struct, kw_only=True):
+    """What is kept in memory of every turn. Only `turn/inflight.py` changes a node, and only its last three fields."""
 
     id: str
     parent: str | None
-    place: bytes
-    """A digest of its path of sibling numbers from the root."""
-    marks: list[Mark]
+    position: bytes = field(name="place")
+    """A hash of its path of sibling numbers from the root. Seeds are mixed with it."""
+    digests: list[Digest] = field(name="marks")
     """A root's setup, then the tail's messages, then the reply."""
+    joined: Digest | None = None
+    """Where the tail ends in an assistant message: that message and the reply as one."""
+    call_ids: tuple[str, ...] = ()
     fork: Fork | None
     key: str | None
     """Its request's `Idempotency-Key`."""
     fingerprint: bytes | None
-    """A digest of its request, where a retry may ask for it again."""
-    record: Extent
-    routing: Extent
+    """A hash of its request, where a retry may ask for it again."""
+    delivered: bool = True
+    """False while no caller has had the reply."""
+    attempt: int = 0
+    """The highest retry count of the requests that have had it."""
+    is_sole: bool = True
+    """False once an identical request has run beside it or after it."""
 
 
 class Tree:
-    def __init__(self, nodes: Iterable[Node] = (), undelivered: Iterable[str] = ()) -> None:
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self.nodes: dict[str, Node] = {}
         """Oldest first."""
-        self.undelivered = set(undelivered)
+        self.children: dict[str | None, list[Node]] = {None: []}
         self.by_key: dict[str, Node] = {}
         self.by_fingerprint: dict[bytes, list[Node]] = defaultdict(list)
-        self.num_marks = 0
-        self._children: dict[str | None, list[Node]] = defaultdict(list)
+        self.num_digests = 0
+        self._reserved: set[bytes] = set()
         for node in nodes:
             self.add(node)
 
     def add(self, node: Node) -> None:
         self.nodes[node.id] = node
-        self._children[node.parent].append(node)
-        self.num_marks += len(node.marks)
+        self.children[node.id] = []
+        self.children[node.parent].append(node)
+        self.num_digests += len(node.digests)
         if node.key is not None:
             self.by_key[node.key] = node
-        if node.fingerprint is not None:
+        elif node.fingerprint is not None:
             self.by_fingerprint[node.fingerprint].append(node)
-
-    @property
-    def end(self) -> int:
-        """Where the next turn goes in the rollout's file."""
-        last = next(reversed(self.nodes.values()), None)
-        return last.routing.offset + last.routing.size if last else 0
 
     def get(self, turn_id: str, param: str | None = None) -> Node:
         if turn_id not in self.nodes:
             raise TurnNotFound(f"This rollout has no turn {turn_id[:100]!r}.", param)
         return self.nodes[turn_id]
-
-    def children(self, turn_id: str | None) -> list[Node]:
-        return self._children.get(turn_id, [])
 
     def path(self, turn_id: str | None) -> list[Node]:
         """From the root through this turn."""
@@ -79,8 +87,90 @@ class Tree:
             turn_id = path[-1].parent
         return path[::-1]
 
-    def leaves(self) -> list[Node]:
-        """The ends of the branches, oldest first, as if undelivered turns were not there."""
-        shown = [node for node in self.nodes.values() if node.id not in self.undelivered]
+    def num_messages(self, turn_id: str | None) -> int:
+        """How many messages the branch through this turn has."""
+        return max(sum(len(node.digests) for node in self.path(turn_id)) - 1, 0)  # one digest is the setup's
+
+    def leaves(self, without: Collection[str] = ()) -> list[Node]:
+        """The ends of the branches, oldest first, as if undelivered turns and those in `without` were not there."""
+        shown = [node for node in self.nodes.values() if node.delivered and node.id not in without]
         parents = {node.parent for node in shown}
         return [node for node in shown if node.id not in parents]
+
+    @contextmanager
+    def reserve_position(self, parent: str | None) -> Iterator[bytes]:
+        """The first position under `parent` that no stored or running turn has."""
+        above = self.nodes[parent].position if parent else b""
+        stored = {node.position for node in self.children[parent]}
+        positions = (blake3(b"%s/%d" % (above, number)).digest(16) for number in count())
+        position = next(each for each in positions if each not in stored and each not in self._reserved)
+        self._reserved.add(position)
+        try:
+            yield position
+        finally:
+            self._reserved.remove(position)
+
+
+def _json_run(packed: bytes) -> bytes:
+    """Ids as `1,2,3,`: runs join into the inside of a JSON list."""
+    return to_json(unpack_ids(packed))[1:-1] + b","
+
+
+class Branch(Struct, frozen=True):
+    """Everything from a root through one turn. With only `setup` given, it is the empty branch before a root.
+
+    Its token ids are kept as ready JSON, so that sending a long history to the engine costs only a copy of bytes.
+    """
+
+    setup: Setup
+    previous: Previous | None = None
+    logical: Buffer = b""
+    expanded: Buffer = b""
+    """The same object as `logical` until there is media."""
+    num_tokens: int = 0
+    media: tuple[PlacedMedia, ...] = ()
+    call_ids: frozenset[str] = frozenset()
+    num_rows: int = 0
+    row_shape: tuple[int, int] | None = None
+    has_sampling_mask: bool | None = None
+    has_reasoning: bool = False
+    """Whether a sampled reply on it has reasoning."""
+
+    @property
+    def weight(self) -> int:
+        """About how much memory it holds of its own."""
+        ids = len(self.logical) + len(self.expanded) * bool(self.media) if isinstance(self.logical, bytes) else 0
+        return ids + 64 * len(self.call_ids) + 2048
+
+    def within(self, descendant: "Branch") -> "Branch":
+        """The same branch, sharing the memory of a longer one."""
+        return structs.replace(
+            self,
+            logical=memoryview(descendant.logical)[: len(self.logical)],
+            expanded=memoryview(descendant.expanded)[: len(self.expanded)],
+        )
+
+    def extended(self, records: Sequence[TurnRecord]) -> "Branch":
+        last = records[-1]
+        media = self.media + tuple(item for record in records for item in record.tokens.media)
+        runs = [_json_run(record.tokens.expanded) for record in records]
+        expanded = logical = b"".join([self.expanded, *runs])
+        if media:
+            own = (record.tokens.logical for record in records)
+            runs = [_json_run(ids) if ids else run for ids, run in zip(own, runs, strict=True)]
+            logical = b"".join([self.logical, *runs])
+        calls = (call for record in records for message in record.conversation for call in message.calls)
+        rows = last.tokens.rows
+        return Branch(
+            setup=self.setup,
+            previous=Previous(last.reply, last.carry),
+            logical=logical,
+            expanded=expanded,
+            num_tokens=last.tokens.end,
+            media=media,
+            call_ids=self.call_ids.union(call.id for call in calls),
+            num_rows=rows.start + rows.shape[0] if rows else 0,
+            row_shape=rows.shape[1:] if rows else None,
+            has_sampling_mask=last.tokens.sampling_mask is not None,
+            has_reasoning=self.has_reasoning or any(record.reply.reasoning for record in records),
+        )

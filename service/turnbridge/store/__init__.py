@@ -1,6 +1,9 @@
-"""Rollouts on disk: an SQLite index, one append-only file for each rollout, and one file for each media item."""
+"""Rollouts on disk: an SQLite index, one append-only file for each rollout, and one file for each media item.
 
-from turnbridge.store.index import RolloutRow
+The rest of the service uses only the two classes below. No other code knows a table, a file or an offset.
+"""
+
+from turnbridge.store.rollout import Rollout
 from turnbridge.store.store import Store
 
-__all__ = ["RolloutRow", "Store"]
+__all__ = ["Rollout", "Store"]

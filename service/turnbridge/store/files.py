@@ -5,47 +5,84 @@ each link there whether its file stays, so start-up never has to scan the whole 
 """
 
 import errno
+import fcntl
 import os
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
 from blake3 import blake3
+from msgspec import Struct
 
-from turnbridge.errors import BridgeError, RolloutNotFound
-from turnbridge.media.files import MediaFile
-from turnbridge.rollout.tree import Extent
+from turnbridge.errors import StartupError
+from turnbridge.media import MIME_TYPES, MediaFile
+from turnbridge.wire.arrays import Buffer
 
-Buffer = bytes | memoryview
+_RESERVE_BYTES = 2**21
+
+
+class Extent(Struct, frozen=True, array_like=True, gc=False):
+    """Checksummed bytes in a rollout's file."""
+
+    offset: int
+    size: int
+    checksum: bytes
 
 
 def _checksum(data: Buffer) -> bytes:
     return blake3(data).digest(16)
 
 
-@contextmanager
-def _still_there() -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise RolloutNotFound("The rollout's files have been deleted.") from error
+def unlink_all(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
 
 
 class Files:
+    """Locks the folder until it is closed or the process ends, however it ends."""
+
     def __init__(self, folder: Path, *, fsync: bool) -> None:
-        self._folder = folder
-        self._fsync = fsync
+        self.folder = folder
+        self.fsync = fsync
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._lock = (folder / "lock").open("ab", buffering=0)
+        self._num_reserved = self._lock.tell()
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise StartupError(f"{folder} is in use by another turnbridge. Give each its own --data-dir.") from None
         for name in ("rollouts", "media", "pending"):
             (folder / name).mkdir(mode=0o700, exist_ok=True)
 
+    def close(self) -> None:
+        self._lock.close()
+
+    def reserve_space(self) -> None:
+        """Keeps 2 MiB in the lock file. Deleting is how a full disk is mended, and it has to write to the index."""
+        if (missing := _RESERVE_BYTES - self._num_reserved) > 0:
+            with suppress(OSError):
+                self._num_reserved += self._lock.write(secrets.token_bytes(missing))  # a disk may compress zeros
+
+    def release_space(self) -> None:
+        self._num_reserved = self._lock.truncate(0)
+
     def path(self, kind: str, name: str) -> Path:
-        return self._folder.joinpath(kind, name)
+        return self.folder.joinpath(kind, name)
+
+    def stamp(self, rollout_id: str) -> tuple[int, int]:
+        """Changes whenever the rollout's file does."""
+        try:
+            status = os.stat(f"{self.folder}/rollouts/{rollout_id}")  # noqa: PTH116 (Path takes three times as long)
+        except FileNotFoundError:
+            return 0, 0
+        return status.st_size, status.st_mtime_ns
 
     def append(self, rollout_id: str, offset: int, parts: Sequence[Buffer]) -> list[Extent]:
         """Writes at `offset`, over whatever a crash or a refusal left there."""
-        self._write(f"{self._folder}/rollouts/{rollout_id}", offset, parts)
+        self._write(f"{self.folder}/rollouts/{rollout_id}", offset, parts)
         if offset == 0:
             self.sync("rollouts")
         offsets = accumulate(map(len, parts), initial=offset)
@@ -56,7 +93,7 @@ class Files:
         try:
             if os.pwritev(descriptor, parts, offset) < sum(map(len, parts)):
                 raise OSError(errno.ENOSPC, "short write", path)
-            if self._fsync:
+            if self.fsync:
                 os.fsync(descriptor)
         finally:
             os.close(descriptor)
@@ -66,12 +103,17 @@ class Files:
         with suppress(FileNotFoundError):
             os.truncate(path, size) if size else path.unlink()
 
-    def read(self, rollout_id: str, extents: Sequence[Extent]) -> list[bytes]:
-        with _still_there(), self.path("rollouts", rollout_id).open("rb", buffering=0) as file:
-            parts = [os.pread(file.fileno(), extent.size, extent.offset) for extent in extents]
-        if any(_checksum(part) != extent.checksum for part, extent in zip(parts, extents, strict=True)):
-            raise BridgeError(f"The stored turns of rollout {rollout_id} are damaged. Delete it.")
-        return parts
+    def read(self, rollout_id: str, extents: Iterable[Extent]) -> Iterator[bytes | None]:
+        """None stands for bytes that are damaged or missing."""
+        try:
+            file = self.path("rollouts", rollout_id).open("rb", buffering=0)
+        except FileNotFoundError:
+            yield from (None for _ in extents)
+            return
+        with file:
+            for extent in extents:
+                data = os.pread(file.fileno(), extent.size, extent.offset)
+                yield data if _checksum(data) == extent.checksum else None
 
     def stage_media(self, media: MediaFile) -> Path:
         """A media file holds its MIME type, a newline, a checksum of the data, and the data."""
@@ -83,20 +125,24 @@ class Files:
             raise
         return staged
 
-    def read_media(self, media_hash: str) -> MediaFile:
-        with _still_there(), self.path("media", media_hash).open("rb") as file:
-            mime, checksum, data = file.readline(64).rstrip(), file.read(16), file.read()
-        if _checksum(data) != checksum:
-            raise BridgeError(f"The stored media file {media_hash} is damaged. Delete the rollouts that hold it.")
-        return MediaFile(media_hash, mime.decode(), data)
+    def read_media(self, media_hash: str) -> MediaFile | None:
+        """None if the file is damaged or missing."""
+        try:
+            with self.path("media", media_hash).open("rb") as file:
+                mime, checksum, data = file.readline(64).rstrip(), file.read(16), file.read()
+        except FileNotFoundError:
+            return None
+        is_intact = _checksum(data) == checksum and mime.decode(errors="replace") in MIME_TYPES
+        return MediaFile(media_hash, mime.decode(), data) if is_intact else None
 
     def publish_media(self, staged: Path, media_hash: str) -> None:
-        final = self.path("media", media_hash)
-        final.unlink(missing_ok=True)  # it has no row, so a power cut left it
-        final.hardlink_to(staged)
+        """Replaces any file of that name, which is damaged or was left by a power cut. Readers see one or the other."""
+        link = self._pending("media", media_hash)
+        link.hardlink_to(staged)
+        link.replace(self.path("media", media_hash))
 
-    def doom(self, kind: str, name: str) -> Path:
-        """Marks a file whose row is about to go. Its space is freed when the returned link is removed too."""
+    def mark_for_removal(self, kind: str, name: str) -> Path:
+        """For a file whose row is about to go. Its space is freed when the returned link is removed too."""
         link = self._pending(kind, name)
         with suppress(FileNotFoundError):
             link.hardlink_to(self.path(kind, name))
@@ -104,13 +150,13 @@ class Files:
 
     def pending(self) -> Iterator[tuple[Path, str, str]]:
         """Each link with the kind and name of its file."""
-        for link in list(self._folder.joinpath("pending").glob("*.*.*")):
+        for link in list(self.folder.joinpath("pending").glob("*.*.*")):
             kind, name, _ = link.name.split(".", 2)
             yield link, kind, name
 
     def sync(self, kind: str) -> None:
-        if self._fsync:
-            descriptor = os.open(self._folder / kind, os.O_RDONLY)
+        if self.fsync:
+            descriptor = os.open(self.folder / kind, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:

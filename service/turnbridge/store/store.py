@@ -1,183 +1,139 @@
-"""Keeps the index and the files in step, so that a crash or a full disk leaves nothing half-written."""
+"""A data folder: creating and listing its rollouts, and keeping the recent ones in memory."""
 
-import errno
+import asyncio
 import os
+import secrets
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 
-import msgspec
-from msgspec import Struct
+from blake3 import blake3
 
-from turnbridge.errors import StartupError, StorageFull
-from turnbridge.media.files import MediaFile
-from turnbridge.rollout.flatten import StoredTurn
-from turnbridge.rollout.records import TurnRecord
-from turnbridge.rollout.tree import Extent, Node
+from turnbridge.errors import RolloutNotFound, StartupError, StorageFull
 from turnbridge.settings import Settings
 from turnbridge.store.files import Files
-from turnbridge.store.folder import DATABASE, Reserve, lock_folder, prepare_database
-from turnbridge.store.index import Index, RolloutRow
-from turnbridge.wire.rollouts import RolloutOptions
+from turnbridge.store.index import Index
+from turnbridge.store.rollout import Folder, Rollout
+from turnbridge.wire.rollouts import ListQuery, RolloutOptions, RolloutPage
 
-
-def _encode_record(record: TurnRecord) -> bytes:
-    try:
-        return msgspec.msgpack.encode(record)
-    except OverflowError:  # a tool's schema can hold an integer that only JSON can
-        return msgspec.json.encode(record)
-
-
-def _decode_record(data: bytes) -> TurnRecord:
-    if data.startswith(b"{"):
-        return msgspec.json.decode(data, type=TurnRecord)
-    return msgspec.msgpack.decode(data, type=TurnRecord)
-
-
-@contextmanager
-def writing() -> Iterator[None]:
-    """Turns a full disk into the contract's error."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise StorageFull("The disk is full. Delete rollouts to go on.") from error
-    except sqlite3.OperationalError as error:
-        if error.sqlite_errorname not in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE"):
-            raise
-        raise StorageFull("The disk is full. Delete rollouts to go on.") from error
-
-
-def unlink_all(paths: Iterable[Path]) -> None:
-    for path in paths:
-        path.unlink(missing_ok=True)
-
-
-class Written(Struct, frozen=True):
-    """A turn that is in the files and not yet in the index."""
-
-    record: Extent
-    routing: Extent
-    staged: dict[str, Path]
+_IDLE_SECONDS = 60
+"""After this long unused, a rollout has probably ended, and reading it again costs little beside the wait."""
+_MAX_GROUPS = 65536
 
 
 class Store:
-    """`write` and the reading methods may be called from any thread. The rest belong to the thread that opened it."""
-
     def __init__(self, settings: Settings, fingerprint: dict[str, str]) -> None:
-        folder = self._folder = settings.data_dir.expanduser().resolve()
-        self._min_free = settings.min_free_bytes
+        self.cached_bytes = 0
+        self._settings = settings
+        self._in_use: dict[str, Rollout] = {}
+        self._num_users: Counter[str] = Counter()
+        self._idle: OrderedDict[str, tuple[Rollout, float]] = OrderedDict()
+        """With the time of last use, least recent first. Only these can be dropped from memory."""
+        self._weights: dict[str, int] = {}
+        self._seed_indexes: OrderedDict[tuple[str, int | None], int] = OrderedDict()
+        path = settings.data_dir.expanduser().resolve()
         try:
             with ExitStack() as stack:
-                self._reserve = Reserve(stack.enter_context(lock_folder(folder)))
-                (folder / DATABASE).touch(0o600)
-                db = stack.enter_context(closing(sqlite3.connect(folder / DATABASE)))
-                self.secret = prepare_database(db, folder, fingerprint)
-                db.execute(f"PRAGMA synchronous = {'FULL' if settings.fsync else 'NORMAL'}")
-                self.index = Index(db, folder / DATABASE)
-                self.files = Files(folder, fsync=settings.fsync)
+                self._files = stack.enter_context(closing(Files(path, fsync=settings.fsync)))
+                self._index = stack.enter_context(closing(Index(path, fingerprint, fsync=settings.fsync)))
                 self._recover()
-                self.num_rollouts, self.num_bytes = self.index.totals()
+                self._folder = Folder(self._index, self._files, *self._index.totals())
+                self._secret = bytes.fromhex(self._index.read_meta("secret") or "")
                 self.close: Callable[[], None] = stack.pop_all().close
         except (OSError, sqlite3.Error) as error:
-            raise StartupError(f"cannot open the data folder {folder}: {error}") from error
+            raise StartupError(f"cannot open the data folder {path}: {error}") from error
 
     def _recover(self) -> None:
-        for link, kind, name in self.files.pending():
-            if not (self.index.has_media(name) if kind == "media" else self.index.find(name)):
-                self.files.path(kind, name).unlink(missing_ok=True)
+        for link, kind, name in self._files.pending():
+            if not (self._index.has_media(name) if kind == "media" else self._index.find(name)):
+                self._files.path(kind, name).unlink(missing_ok=True)
             link.unlink()
 
+    def totals(self) -> tuple[int, int]:
+        """The number of rollouts, and the bytes of their turns and media."""
+        return self._folder.num_rollouts, self._folder.num_bytes
+
     def free_bytes(self) -> int:
-        disk = os.statvfs(self._folder)
+        disk = os.statvfs(self._files.folder)
         return disk.f_bavail * disk.f_frsize
 
     def require_space(self, *, for_rollout: bool = False) -> None:
         """New rollouts are refused first, so that those under way can end."""
-        needed = self._min_free * (2 if for_rollout else 1)
+        needed = self._settings.min_free_bytes * (2 if for_rollout else 1)
         if (free := self.free_bytes()) < needed:
             what = "new rollouts" if for_rollout else "turns"
             raise StorageFull(f"The disk has {free} bytes free, and {what} need {needed} (min_free_bytes).")
 
-    def create(self, rollout_id: str, options: RolloutOptions) -> RolloutRow:
+    def key_of(self, rollout_id: str) -> str:
+        """A rollout's API key. It is derived rather than stored, so that it is checked without opening the rollout."""
+        return "tbr-" + blake3(rollout_id.encode(errors="replace"), key=self._secret).hexdigest(24)
+
+    def load_state(self, name: str) -> bytes | None:
+        """JSON that another part of the service has saved, to have it after a restart."""
+        text = self._index.read_meta(f"state.{name}")
+        return text.encode() if text else None
+
+    def save_state(self, name: str, json: bytes) -> None:
+        self._index.write_meta(f"state.{name}", json.decode())
+
+    def create(self, options: RolloutOptions) -> str:
         self.require_space(for_rollout=True)
-        self._reserve.restore()
-        with writing():
-            row = self.index.create(rollout_id, options, time.time())
-        self.num_rollouts += 1
-        return row
+        self._files.reserve_space()
+        rollout_id = f"{self._settings.replica}_{secrets.token_hex(12)}"
+        seed_index = 0
+        if options.group is not None:
+            key = options.group, options.sampling.seed if options.sampling else None
+            # The count is also kept in memory, for workers that delete each rollout before the next is created.
+            seed_index = self._seed_indexes.pop(key, 0) or self._index.next_seed_index(*key)
+            self._seed_indexes[key] = seed_index + 1
+            if len(self._seed_indexes) > _MAX_GROUPS:
+                self._seed_indexes.popitem(last=False)
+        self._index.create(rollout_id, options, seed_index, time.time())
+        self._folder.num_rollouts += 1
+        return rollout_id
 
-    def write(self, rollout: RolloutRow, offset: int, turn: StoredTurn, new_media: Iterable[MediaFile]) -> Written:
-        """The slow half of storing a turn. Only one `write` and `commit` of a rollout may be under way."""
-        staged: dict[str, Path] = {}
-        with self._undone_on_error(rollout, offset, staged):
-            record, routing = self.files.append(rollout.id, offset, (_encode_record(turn.record), turn.routing or b""))
-            for file in new_media:
-                staged[file.hash] = self.files.stage_media(file)
-        return Written(record, routing, staged)
+    async def page(self, query: ListQuery) -> RolloutPage:
+        return await asyncio.to_thread(self._index.page, query)
 
-    def commit(
-        self, rollout: RolloutRow, node: Node, written: Written, media: Sequence[MediaFile], *, delivered: bool
-    ) -> None:
-        # Other rollouts may have stored or deleted the same files since `write`.
-        new, staged = [file for file in media if not self.index.has_media(file.hash)], written.staged
-        with self._undone_on_error(rollout, node.record.offset, staged, [file.hash for file in new]):
-            for file in new:
-                if file.hash not in staged:
-                    staged[file.hash] = self.files.stage_media(file)
-                self.files.publish_media(staged[file.hash], file.hash)
-            if new:
-                self.files.sync("media")
-            self.index.add_turn(rollout, node, delivered, {file.hash: len(file.data) for file in media}, time.time())
-        unlink_all(staged.values())
-        self.num_bytes += node.record.size + node.routing.size + sum(len(file.data) for file in new)
+    async def unchanged_since(self, cutoff: float) -> list[str]:
+        return await asyncio.to_thread(self._index.idle, cutoff)
+
+    def is_in_use(self, rollout_id: str) -> bool:
+        return rollout_id in self._in_use
 
     @contextmanager
-    def _undone_on_error(
-        self, rollout: RolloutRow, offset: int, staged: dict[str, Path], published: Sequence[str] = ()
-    ) -> Iterator[None]:
+    def open(self, rollout_id: str) -> Iterator[Rollout]:
+        """Everyone who has a rollout open has the same object."""
+        idle = self._idle.pop(rollout_id, None)
+        rollout = idle[0] if idle else self._in_use.get(rollout_id) or self._load(rollout_id)
+        rollout.require_exists()
+        self._in_use[rollout_id] = rollout
+        self._num_users[rollout_id] += 1
         try:
-            with writing():
-                yield
-        except Exception:
-            self.files.truncate(rollout.id, offset)
-            unlink_all([*(self.files.path("media", name) for name in published), *staged.values()])
-            raise
+            yield rollout
+        finally:
+            self._release(rollout)
 
-    def delete(self, rollout: RolloutRow) -> list[Path]:
-        """Returns the last links to its files. Removing them takes time, and may be done in any thread."""
-        media = self.index.own_media(rollout)
-        names = [("rollouts", rollout.id), *(("media", name) for name in media)]
+    def _load(self, rollout_id: str) -> Rollout:
+        row = self._index.find(rollout_id) if rollout_id.isascii() else None
+        if row is None:
+            raise RolloutNotFound(f"There is no rollout {rollout_id[:100]!r}.")
+        return Rollout(row, self._folder)
 
-        def remove_rows() -> tuple[int, list[Path]]:
-            links: list[Path] = []
-            try:
-                with writing():
-                    links.extend(self.files.doom(*name) for name in names)
-                    return self.index.delete(rollout, media), links
-            except Exception:
-                unlink_all(links)  # they would hold the space through a later delete
-                raise
-
-        try:
-            size, links = remove_rows()
-        except StorageFull:
-            self._reserve.release()
-            with suppress(StorageFull), writing():
-                self.index.compact_log()
-            size, links = remove_rows()
-        unlink_all(self.files.path(*name) for name in names)
-        self.num_rollouts -= 1
-        self.num_bytes -= size + sum(media.values())
-        return links
-
-    def records(self, rollout: RolloutRow, nodes: Sequence[Node]) -> list[TurnRecord]:
-        extents = [node.record for node in nodes]
-        return list(map(_decode_record, self.files.read(rollout.id, extents))) if nodes else []
-
-    def turns(self, rollout: RolloutRow, nodes: Sequence[Node]) -> list[StoredTurn]:
-        routing = self.files.read(rollout.id, [node.routing for node in nodes])
-        return list(map(StoredTurn, self.records(rollout, nodes), routing))
+    def _release(self, rollout: Rollout) -> None:
+        now = time.monotonic()
+        self.cached_bytes -= self._weights.pop(rollout.id, 0)
+        self._num_users[rollout.id] -= 1
+        if not self._num_users[rollout.id]:
+            del self._in_use[rollout.id], self._num_users[rollout.id]
+            if rollout.is_deleted:
+                return
+            self._idle[rollout.id] = rollout, now
+        self._weights[rollout.id] = weight = rollout.weight
+        self.cached_bytes += weight
+        while self._idle and (
+            self.cached_bytes > self._settings.cache_bytes or next(iter(self._idle.values()))[1] < now - _IDLE_SECONDS
+        ):
+            self.cached_bytes -= self._weights.pop(self._idle.popitem(last=False)[0])

@@ -10,6 +10,7 @@ Ints = np.ndarray[tuple[int, ...], np.dtype[np.int32]]
 Bytes = np.ndarray[tuple[int, ...], np.dtype[np.uint8]]
 Bools = np.ndarray[tuple[int, ...], np.dtype[np.bool_]]
 Floats = np.ndarray[tuple[int, ...], np.dtype[np.float64]]
+Buffer = bytes | memoryview
 
 
 def scalar_type(annotation: Any) -> Any:

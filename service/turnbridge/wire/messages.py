@@ -1,8 +1,10 @@
 """Messages in OpenAI's chat form."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
+
+from turnbridge.wire import doc
 
 
 class MediaUrl(Struct, frozen=True):
@@ -48,10 +50,8 @@ class ChatMessage(Struct, frozen=True, omit_defaults=True):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
-    audio: dict[str, Any] | None = None
-    """Refused: it refers to speech output."""
-    function_call: dict[str, Any] | None = None
-    """Refused: send `tool_calls`."""
+    audio: Annotated[dict[str, Any] | None, doc("Refused: it refers to speech output.")] = None
+    function_call: Annotated[dict[str, Any] | None, doc("Refused: send `tool_calls`.")] = None
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True):

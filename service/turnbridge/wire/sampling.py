@@ -10,6 +10,23 @@ Word = Annotated[str, Meta(min_length=1, max_length=4096)]
 TokenKey = Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "temperature": (0, 1),
+    "top_p": (1,),
+    "top_k": (-1, 0),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_tokens": (0,),
+    "logit_bias": ({},),
+    "allowed_token_ids": ([],),
+    "bad_words": ([],),
+    "thinking_token_budget": (),
+}
+"""The options that act on the logits, with the values at which they do nothing."""
+_TRUNCATING = ("top_p", "top_k", "min_p")
+
 
 class StructuredOutputs(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """A grammar that the reply must follow. Give exactly one of the first six."""
@@ -57,6 +74,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def shaping_keys(self) -> list[str]:
+        """The options that change the logits, and so make processed logprobs differ from raw ones."""
+        ignored = _TRUNCATING if self.temperature == 0 else ()  # greedy sampling truncates nothing
+        given = self.given.items()
+        return [key for key, value in given if value not in _NEUTRAL.get(key, [value]) and key not in ignored]
 
     @property
     def given(self) -> dict[str, Any]:

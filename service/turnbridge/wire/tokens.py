@@ -2,18 +2,20 @@
 
 import math
 import secrets
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pybase64
 from msgspec import Struct, structs
 
 from turnbridge.chat import Modality
+from turnbridge.wire import doc
 from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints, to_json, to_msgpack
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Sampling
 
 _HOLE = secrets.token_bytes(18)
+"""Stands in for the routing's bytes while the rest is encoded, and marks where they go."""
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 LogprobsMode = Literal["processed_logprobs", "raw_logprobs"]
@@ -41,10 +43,10 @@ class MediaSpan(Struct, frozen=True, omit_defaults=True):
     url: str | None = None
 
 
-class RoutedExperts(Struct, frozen=True):
+class RoutedExperts(Struct, frozen=True, kw_only=True):
     """C-order rows `[rows, layers, top_k]`. Row 0 belongs to position `start`."""
 
-    data: bytes
+    data: bytes = b""  # left empty inside the service wherever only the shape is needed
     shape: tuple[int, int, int]
     dtype: str
     start: int
@@ -66,30 +68,35 @@ class WeightVersion(Struct, frozen=True):
 class Tokens(Struct, frozen=True, kw_only=True):
     """The fields that a turn and a sample share. Positions count expanded tokens from the branch's start."""
 
-    token_ids: Ints
-    """Expanded tokens: a turn's tail and completion, or a sample's whole branch."""
-    renderer_token_ids: Ints | None
-    """The same span with one placeholder for each media item. Null where it would equal `token_ids`."""
-    sampled: Bools
-    """True where the model sampled the token."""
-    mask: Bools
-    """The loss mask: `sampled`, less tokens that an earlier sample of the export has, and replies under a grammar."""
-    is_content: Bools
-    """True for message bodies and sampled tokens, false for the template's scaffolding."""
-    logprobs: Floats
-    """0.0 where nothing was sampled."""
-    temperatures: Floats
-    """The temperature behind each logprob: 1.0 for greedy, for raw logprobs, and where nothing was sampled."""
-    mm_token_type_ids: Bytes | None
-    """0 text, 1 image, 2 video, 3 audio, where a position takes a media embedding. Null without media."""
+    token_ids: Annotated[Ints, doc("Expanded tokens: a turn's tail and completion, or a sample's whole branch.")]
+    renderer_token_ids: Annotated[
+        Ints | None,
+        doc("The same span with one placeholder for each media item. Null where it would equal `token_ids`."),
+    ]
+    sampled: Annotated[Bools, doc("True where the model sampled the token.")]
+    mask: Annotated[Bools, doc("The loss mask: `sampled`, less constrained replies and tokens of an earlier sample.")]
+    is_content: Annotated[
+        Bools, doc("True for message bodies and sampled tokens, false for the template's scaffolding.")
+    ]
+    logprobs: Annotated[Floats, doc("0.0 where nothing was sampled.")]
+    temperatures: Annotated[
+        Floats,
+        doc("The temperature behind each logprob: 1.0 for greedy, for raw logprobs, and where nothing was sampled."),
+    ]
+    mm_token_type_ids: Annotated[
+        Bytes | None,
+        doc("0 text, 1 image, 2 video, 3 audio, where a position takes a media embedding. Null without media."),
+    ]
     media: list[MediaSpan]
-    routed_experts: RoutedExperts | None
-    """The last token has no row until the next turn, which starts one position early to supply it."""
+    routed_experts: Annotated[
+        RoutedExperts | None,
+        doc("The last token has no row until the next turn, which starts one position early to supply it."),
+    ]
     sampling_mask: SamplingMask | None
     weight_versions: list[WeightVersion]
 
     def json_around_routing(self) -> tuple[bytes, bytes]:
-        """Routing is most of the bytes, so it is written apart: in base64, between these two."""
+        """The JSON before and after the routing's base64, which is most of the bytes and is encoded separately."""
         head, _, rest = to_json(self._with_hole()).partition(pybase64.b64encode(_HOLE))
         return head, rest
 
@@ -117,10 +124,8 @@ class Fork(Struct, frozen=True):
     """Why a turn does not go on from the turn that its history came closest to."""
 
     reason: ForkReason
-    message: int
-    """The first message that differs, counted from the start of the history."""
-    turn: str | None
-    """The stored turn that it differs from."""
+    message: Annotated[int, doc("The first message that differs, counted from the start of the history.")]
+    turn: Annotated[str | None, doc("The stored turn that it differs from.")]
 
 
 class ToolCallError(Struct, frozen=True):
@@ -131,13 +136,16 @@ class ToolCallError(Struct, frozen=True):
 class Turn(Tokens, frozen=True, kw_only=True):
     id: str
     parent: str | None
-    start: int
-    """The position of its first token."""
+    other_parents: Annotated[list[str], doc("Stored turns that a resent history fitted as well as `parent`.")] = []
+    start: Annotated[int, doc("The position of its first token.")]
     message: AssistantMessage
     finish_reason: FinishReason
     stop_reason: int | str | None
-    sampling: Sampling
-    """What the engine really used."""
+    sampling: Annotated[Sampling, doc("What the engine really used.")]
+    constrained: Annotated[bool, doc("Whether a grammar or a harness's ban shaped the reply.")] = False
+    restarts: Annotated[int, doc("How often an abort made the reply start again from its first token.")] = 0
+    model: Annotated[str | None, doc("The engine's name for the model that sampled it.")] = None
+    adapter: Annotated[str | None, doc("The LoRA that sampled it.")] = None
     usage: Usage
     fork: Fork | None
     tool_call_errors: list[ToolCallError]
@@ -154,21 +162,18 @@ class TurnDelta(Struct, frozen=True):
 
 class Sample(Tokens, frozen=True, kw_only=True):
     rollout: str
-    turns: list[str]
-    """The ids of its turns, from the root."""
-    finish_reason: FinishReason
-    """That of its last turn."""
+    turns: Annotated[list[str], doc("The ids of its turns, from the root.")]
+    finish_reason: Annotated[FinishReason, doc("That of its last turn.")]
     logprobs_mode: LogprobsMode
-    mm_token_type_id_map: dict[int, int]
-    """The ids that take media embeddings, with their value in `mm_token_type_ids`."""
+    mm_token_type_id_map: Annotated[
+        dict[int, int], doc("The ids that take media embeddings, with their value in `mm_token_type_ids`.")
+    ]
     adapter: str | None
     group: str | None
     reward: float | None
     metadata: dict[str, Any]
-    tools: list[dict[str, Any]] | None
-    """With `messages=true`."""
-    messages: list[ChatMessage] | None
-    """With `messages=true`."""
+    tools: Annotated[list[dict[str, Any]] | None, doc("With `messages=true`.")]
+    messages: Annotated[list[ChatMessage] | None, doc("With `messages=true`.")]
 
     def msgpack_around_routing(self) -> tuple[bytes, bytes]:
         """The routing's raw bytes go between these two."""
@@ -191,5 +196,5 @@ def _packable(value: Any) -> Any:
 
 class Export(Struct, frozen=True, omit_defaults=True):
     samples: list[Sample]
-    media: dict[str, str] | None = None
-    """With `media=table`: each file's data URL by its hash. Messages then hold `sha256:HASH` in its place."""
+    damaged_turns: Annotated[list[str], doc("Turns left out because their stored bytes are damaged.")] = []
+    media: Annotated[dict[str, str] | None, doc("With `media=table`: each file's data URL by its hash.")] = None

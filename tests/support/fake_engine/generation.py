@@ -105,6 +105,10 @@ class Generation:
             params = msgspec.convert(exchange.request["sampling_params"], Params)
         except (KeyError, msgspec.ValidationError) as error:
             raise Refusal(f"bad sampling_params: {error}") from error
+        if (count := len(set(params.stop))) > options.max_stop_strings:
+            raise Refusal(
+                f"Too many stop strings: {count}. The max number is {options.max_stop_strings}.", param="stop"
+            )
         if not exchange.request.get("token_ids"):
             raise Refusal("token_ids must have at least 1 item")
         if (model := exchange.request.get("model")) not in (None, engine.model_name, *options.adapters):

@@ -1,0 +1,156 @@
+"""Who may call a route, and how many requests and body bytes may be in flight. Both come before the body is read."""
+
+import asyncio
+import hmac
+import ipaddress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Literal
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from turnbridge.concurrency import Pacer
+from turnbridge.errors import Overloaded, Unauthorized
+from turnbridge.service import Service
+from turnbridge.settings import Settings
+
+Access = Literal["probe", "public", "rollout", "operator"]
+"""Probes and public routes take no key and skip admission. `rollout` routes also take that rollout's key."""
+
+_PRIVATE_NAMES = (".localhost", ".local", ".internal", ".svc")
+_ROLLOUT_SHARE = 4
+"""A caller with only a rollout's key gets a quarter of each bound, so that one sandbox cannot starve the rest."""
+
+
+def authorize(request: web.Request, access: Access, service: Service) -> bool:
+    """True when the caller has only a rollout's key."""
+    operator_key = service.settings.api_key
+    if access == "probe":
+        return False
+    if operator_key is None:
+        _refuse_web_pages(request, service.settings.public_url)
+        return False
+    if access == "public" or _holds(request, operator_key):
+        return False
+    if access == "rollout" and _holds(request, service.store.key_of(request.match_info["id"])):
+        return True
+    needed = "this rollout's key or the operator's" if access == "rollout" else "the operator's key"
+    raise Unauthorized(f"This route needs {needed}, as a bearer token or in x-api-key.")
+
+
+def _holds(request: web.Request, key: str) -> bool:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(text.encode(errors="replace"), key.encode()) for text in offered)
+
+
+def _refuse_web_pages(request: web.Request, public_url: str | None) -> None:
+    """A page can post across origins, or point its own DNS name at this machine to become the same origin."""
+    origin = request.headers.get("Origin")
+    if origin is not None and origin.partition("://")[2].lower() != request.host.lower():
+        raise Unauthorized("Requests from a web page of another origin are refused.", "Origin")
+    if not _is_ours(request.host, public_url):
+        raise Unauthorized("With no --api-key, a public host name must be the one in --public-url.", "Host")
+
+
+@lru_cache(maxsize=64)
+def _is_ours(host: str, public_url: str | None) -> bool:
+    """Whether nobody else can have this name in public DNS."""
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        if "." not in name or name.endswith(_PRIVATE_NAMES) or name == urlsplit(public_url or "").hostname:
+            return True
+        return bool(ipaddress.ip_address(name))
+    return False
+
+
+class _Pool:
+    def __init__(self, max_requests: int, max_bytes: int) -> None:
+        self.max_requests = max_requests
+        self.max_bytes = max_bytes
+        self.num_requests = 0
+        self.num_bytes = 0
+
+
+class Ticket:
+    """The bytes that one admitted request holds."""
+
+    def __init__(self, pools: list[_Pool]) -> None:
+        self.num_bytes = 0
+        self.keyed_turns: list[asyncio.Task[None]] = []
+        """They run on if the request ends first."""
+        self._pools = pools
+
+    def grow_to(self, num_bytes: int) -> None:
+        more = num_bytes - self.num_bytes
+        if more > 0:
+            if any(pool.num_bytes + more > pool.max_bytes for pool in self._pools):
+                raise Overloaded("Too many request bytes are in flight (max_bytes_in_flight).")
+            self.add(more)
+
+    def shrink_to(self, num_bytes: int) -> None:
+        self.add(min(num_bytes - self.num_bytes, 0))
+
+    def add(self, num_bytes: int) -> None:
+        self.num_bytes += num_bytes
+        for pool in self._pools:
+            pool.num_bytes += num_bytes
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self.all = _Pool(settings.max_requests, settings.max_bytes_in_flight)
+        self.is_idle = asyncio.Event()
+        self.is_idle.set()
+        self.pacer = Pacer()
+        self._max_body = settings.max_body_bytes
+        self._shares: dict[str, _Pool] = {}
+        self._orphans: set[asyncio.Task[None]] = set()
+
+    @contextmanager
+    def admit(self, sandboxed_in: str | None) -> Iterator[Ticket]:
+        pools = [self.all] if sandboxed_in is None else [self.all, self._shares.get(sandboxed_in) or self._new_share()]
+        if any(pool.num_requests >= pool.max_requests for pool in pools):
+            raise Overloaded("Too many requests are in flight (max_requests).")
+        if sandboxed_in is not None:
+            self._shares[sandboxed_in] = pools[1]
+        for pool in pools:
+            pool.num_requests += 1
+        self.is_idle.clear()
+        ticket = Ticket(pools)
+        try:
+            yield ticket
+        finally:
+            for task in ticket.keyed_turns:
+                if not task.done() and task not in self._orphans:
+                    self._adopt(task, ticket.num_bytes, pools, sandboxed_in)
+            for pool in pools:
+                pool.num_requests -= 1
+            self._release(ticket, sandboxed_in)
+            if not self.all.num_requests:
+                self.is_idle.set()
+
+    def _adopt(self, task: asyncio.Task[None], size: int, pools: list[_Pool], sandboxed_in: str | None) -> None:
+        """A keyed turn with no caller counts until it ends, as at least 256 KiB at the defaults."""
+        ticket = Ticket(pools)
+        ticket.add(max(size, self.all.max_bytes // self.all.max_requests, 1))
+        self._orphans.add(task)
+        task.add_done_callback(self._orphans.discard)
+        task.add_done_callback(lambda _: self._release(ticket, sandboxed_in))
+
+    def _release(self, ticket: Ticket, sandboxed_in: str | None) -> None:
+        ticket.shrink_to(0)
+        if sandboxed_in is not None and not ((share := self._shares[sandboxed_in]).num_requests or share.num_bytes):
+            del self._shares[sandboxed_in]
+
+    def _new_share(self) -> _Pool:
+        whole = self.all
+        return _Pool(
+            max(whole.max_requests // _ROLLOUT_SHARE, 1), max(whole.max_bytes // _ROLLOUT_SHARE, self._max_body)
+        )
+
+
+ADMISSION = web.AppKey("admission", Admission)
+TICKET = web.RequestKey("ticket", Ticket)

@@ -1,0 +1,80 @@
+"""Creating, listing, showing, finishing and deleting rollouts."""
+
+from typing import Any
+
+from aiohttp import web
+from msgspec import structs
+
+from turnbridge.api.http import SERVICE, Doc, Route, json_response, read_json, read_query
+from turnbridge.errors import StorageFull, UnsupportedContent
+from turnbridge.rollout.flatten import turn_summary
+from turnbridge.wire.arrays import to_json
+from turnbridge.wire.rollouts import (
+    FinishRequest,
+    ListQuery,
+    RolloutCreated,
+    RolloutOptions,
+    RolloutPage,
+    RolloutSummary,
+    RolloutTree,
+)
+
+
+def _addresses(request: web.Request, rollout_id: str) -> dict[str, str]:
+    service = request.app[SERVICE]
+    scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
+    host = request.host.encode("ascii", "replace").decode()
+    root = f"{(service.settings.public_url or f'{scheme}://{host}').rstrip('/')}/rollouts/{rollout_id}"
+    return {"base_url": f"{root}/v1", "anthropic_base_url": root, "api_key": service.store.key_of(rollout_id)}
+
+
+async def create(request: web.Request) -> web.Response:
+    rollout_id = await request.app[SERVICE].create(await read_json(request, RolloutOptions))
+    return json_response(to_json(RolloutCreated(id=rollout_id, **_addresses(request, rollout_id))), 201)
+
+
+async def list_rollouts(request: web.Request) -> web.Response:
+    return json_response(to_json(await request.app[SERVICE].store.page(read_query(request, ListQuery))))
+
+
+async def show(request: web.Request) -> web.Response:
+    with request.app[SERVICE].store.open(request.match_info["id"]) as rollout:
+        damaged = await rollout.damaged_turns()
+        fields: dict[str, Any] = structs.asdict(rollout.summary()) | _addresses(request, rollout.id)
+        nodes = [node for node in rollout.tree.nodes.values() if node.id not in damaged]
+        records = await rollout.records(nodes)
+    turns = [turn_summary(record, delivered=node.delivered) for node, record in zip(nodes, records, strict=True)]
+    tree = RolloutTree(**fields, options=rollout.options, turns=turns, damaged_turns=sorted(damaged))
+    return json_response(to_json(tree))
+
+
+async def finish(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    with service.store.open(request.match_info["id"]) as rollout:
+        return json_response(to_json(await service.finish(rollout, await read_json(request, FinishRequest))))
+
+
+async def delete(request: web.Request) -> web.Response:
+    service = request.app[SERVICE]
+    with service.store.open(request.match_info["id"]) as rollout:
+        await service.delete(rollout)
+    return web.Response(status=204)
+
+
+ROUTES = (
+    Route(
+        "POST",
+        "/rollouts",
+        create,
+        doc=Doc("Create a rollout", RolloutCreated, 201, RolloutOptions, errors=(UnsupportedContent, StorageFull)),
+    ),
+    Route("GET", "/rollouts", list_rollouts, doc=Doc("List rollouts", RolloutPage, query=ListQuery)),
+    Route("GET", "/rollouts/{id}", show, doc=Doc("Read a rollout and its turns, without their tokens", RolloutTree)),
+    Route(
+        "POST",
+        "/rollouts/{id}/finish",
+        finish,
+        doc=Doc("Finish a rollout", RolloutSummary, body=FinishRequest, errors=(StorageFull,)),
+    ),
+    Route("DELETE", "/rollouts/{id}", delete, doc=Doc("Delete a rollout", status=204, errors=(StorageFull,))),
+)

@@ -1,0 +1,46 @@
+"""Liveness, readiness and metrics."""
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from turnbridge.api.http import SERVICE, Doc, Route, json_response, native_error
+from turnbridge.errors import BridgeError, Draining, EngineUnavailable
+from turnbridge.wire.arrays import to_json
+from turnbridge.wire.rollouts import Health
+
+
+async def healthz(request: web.Request) -> web.Response:
+    return json_response(to_json(Health("ok")))
+
+
+async def readyz(request: web.Request) -> web.Response:
+    """Not being ready is an answer here, so it is neither logged nor counted as an error."""
+    service = request.app[SERVICE]
+    error: BridgeError
+    if service.is_draining:
+        error = Draining("The service is shutting down.")
+    elif service.engine.info is None:
+        error = EngineUnavailable(service.engine.problem)
+    else:
+        return json_response(to_json(Health("ready")))
+    response = json_response(to_json(native_error(error)), error.status)
+    response.headers["Retry-After"] = "1"
+    return response
+
+
+async def metrics(request: web.Request) -> web.Response:
+    body = generate_latest(request.app[SERVICE].metrics.registry)
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+ROUTES = (
+    Route("GET", "/healthz", healthz, "probe", doc=Doc("Check that the process is alive", Health)),
+    Route(
+        "GET",
+        "/readyz",
+        readyz,
+        "probe",
+        doc=Doc("Check that turns can be served", Health, errors=(EngineUnavailable, Draining)),
+    ),
+    Route("GET", "/metrics", metrics, "public", doc=Doc("Read the Prometheus metrics", ("text/plain",))),
+)

@@ -1,0 +1,217 @@
+"""OpenAI's Chat Completions, with the fields that vLLM adds to it."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct, structs
+
+from turnbridge.chat import Message
+from turnbridge.dialects.base import NO_TOOLS, Dialect, RequestOptions, Tool, ToolChoice, without_nulls
+from turnbridge.dialects.fields import Fields, ToolSet, Unsupported, need, read_fields
+from turnbridge.dialects.openai_common import IGNORED, REFUSED, Format, OpenAIRequest, openai_error
+from turnbridge.errors import BridgeError
+from turnbridge.intake import Intake, decode_json
+from turnbridge.render import Renderer
+from turnbridge.turn.plan import Prompt
+from turnbridge.wire.arrays import to_json
+from turnbridge.wire.events import KEEPALIVE, event
+from turnbridge.wire.messages import ChatMessage
+from turnbridge.wire.sampling import Positive
+from turnbridge.wire.tokens import Turn, TurnDelta, Usage, WeightVersion
+
+_IGNORED = IGNORED | {"prediction", "verbosity", "length_penalty", "truncation_side", "routed_experts_prompt_start"}
+_REFUSED = REFUSED | {
+    "audio": Unsupported("vLLM returns text only"),
+    "modalities": Unsupported("vLLM returns text only", (["text"],)),
+    "functions": Unsupported("send tools"),
+    "function_call": Unsupported("send tool_choice"),
+    "web_search_options": Unsupported("there are no hosted tools"),
+    "add_generation_prompt": Unsupported("a reply is always a new assistant message", (True,)),
+    "continue_final_message": Unsupported("a reply is always a new assistant message", (False,)),
+    "echo": Unsupported("a reply holds only what was sampled", (False,)),
+    "use_beam_search": Unsupported("beam search does not sample from the policy", (False,)),
+    "truncate_prompt_tokens": Unsupported("the service never edits a history", (-1,)),
+    "add_special_tokens": Unsupported("the chat template decides the tokens", (False,)),
+    "chat_template": Unsupported("start the service with --chat-template"),
+    "prompt_logprobs": Unsupported("only sampled tokens have logprobs here"),
+    "logprob_token_ids": Unsupported("only the sampled token's logprob is kept"),
+}
+
+
+class _Name(Struct, frozen=True):
+    name: str
+
+
+class _Named(Struct, frozen=True):
+    function: _Name
+
+
+class _Allowed(Struct, frozen=True):
+    mode: Literal["auto", "required"]
+    tools: list[_Named]
+
+
+class _Choice(Struct, frozen=True):
+    type: Literal["function", "allowed_tools"]
+    function: _Name | None = None
+    allowed_tools: _Allowed | None = None
+
+
+class _StreamOptions(Struct, frozen=True):
+    include_usage: bool | None = None
+
+
+class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
+    response_format: Format | None = None
+    reasoning_effort: str | None = None
+    documents: list[dict[str, str]] | None = None
+    logprobs: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
+    return_prompt_text: bool = False
+
+
+class Chat(Dialect):
+    history_field = "messages"
+    splits_replies = False
+    effort_field = "reasoning_effort"
+    sent: ChatRequest
+
+    def read(self, fields: Fields) -> None:
+        sent = read_fields(fields, ChatRequest, _IGNORED, _REFUSED, self.settings)
+        if sent.documents:
+            sent = structs.replace(sent, chat_template_kwargs={"documents": sent.documents} | sent.chat_template_kwargs)
+        self.sent = sent
+        self.options = RequestOptions(
+            **sent.common_options(sent.response_format, "response_format"),
+            n=sent.n,
+            max_tokens=min(filter(None, (sent.max_tokens, sent.max_completion_tokens)), default=None),
+            choice=_choice(sent.tool_choice),
+            effort=sent.reasoning_effort,
+        )
+
+    def tools(self, sent: Raw, origin: str) -> list[Tool]:
+        return [_plain(tool) for tool in decode_json(sent, list[Tool], self.settings, origin)]
+
+    def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
+        yield intake.message(decode_json(item, ChatMessage, self.settings, origin), origin)
+
+    def reply_writer(self, tools: ToolSet) -> "ChatWriter":
+        return ChatWriter(structs.replace(self.sent, tools=NO_TOOLS), self.renderer)
+
+
+def _choice(sent: Literal["auto", "none", "required"] | _Choice) -> ToolChoice:
+    if isinstance(sent, str):
+        return ToolChoice(sent)
+    if sent.type == "function":
+        return ToolChoice("required", [need(sent.function, "tool_choice", "function").name])
+    allowed = need(sent.allowed_tools, "tool_choice", "allowed_tools")
+    return ToolChoice(allowed.mode, [tool.function.name for tool in allowed.tools])
+
+
+def _plain(fields: dict[str, Any], *, is_function: bool = False) -> dict[str, Any]:
+    """Templates print a tool whole, so nulls and cache markers would reach the prompt."""
+    plain = without_nulls(fields | {"cache_control": None})
+    if not is_function and isinstance(function := plain.get("function"), dict):
+        plain["function"] = _plain(function, is_function=True)
+    return plain
+
+
+class ChatWriter:
+    def __init__(self, sent: ChatRequest, renderer: Renderer) -> None:
+        self._sent = sent
+        self._renderer = renderer
+        self._head: dict[str, Any] = {"id": "", "created": int(time.time())}
+
+    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> bytes:
+        choices = []
+        for index, turn in enumerate(turns):
+            first, message = -turn.usage.completion_tokens, turn.message
+            if not self._sent.include_reasoning:
+                message = structs.replace(message, reasoning_content=None)
+            tokens: dict[str, Any] = {"logprobs": None}
+            if self._sent.logprobs or self._sent.return_token_ids:
+                tokens |= self._token_fields(turn.token_ids[first:].tolist(), turn.logprobs[first:].tolist())
+            choices.append({"index": index, "message": message} | tokens | self._ending(turn))
+        whole = {"id": turns[0].id, "model": prompt.model, "object": "chat.completion", "choices": choices}
+        return to_json(self._head | whole | {"usage": _usage(turns)} | self._prompt_fields(prompt))
+
+    def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
+        self._head |= {"id": turn_ids[0], "model": prompt.model, "object": "chat.completion.chunk"}
+        if self._sent.stream_options.include_usage:
+            self._head["usage"] = None
+        first, *others = (self._chunk(at, {"role": "assistant"}, turn_id=each) for at, each in enumerate(turn_ids))
+        return b"".join(map(event, [first | self._prompt_fields(prompt), *others]))
+
+    def delta(self, index: int, delta: TurnDelta) -> bytes:
+        text = {"content": delta.content} if delta.content else {}
+        if delta.reasoning_content and self._sent.include_reasoning:
+            text["reasoning_content"] = delta.reasoning_content
+        tokens = self._token_fields(delta.token_ids, delta.logprobs)
+        return event(self._chunk(index, text, **tokens)) if text or tokens else b""
+
+    def end(self, turns: Sequence[Turn]) -> bytes:
+        chunks = []
+        for index, turn in enumerate(turns):
+            for number, call in enumerate(turn.message.tool_calls or ()):
+                chunks.append(self._chunk(index, {"tool_calls": [{"index": number} | msgspec.to_builtins(call)]}))
+            last = {"content": ""} if turn.message.content == "" else {}
+            chunks.append(self._chunk(index, last, **self._ending(turn)))
+        if self._sent.stream_options.include_usage:
+            chunks.append(self._head | {"choices": [], "usage": _usage(turns)})
+        return b"".join(map(event, [*chunks, b"[DONE]"]))
+
+    def error(self, error: BridgeError) -> bytes:
+        return event(openai_error(error))
+
+    def keepalive(self) -> bytes:
+        return KEEPALIVE
+
+    def _chunk(self, index: int, delta: dict[str, Any], **fields: Any) -> dict[str, Any]:
+        choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | fields
+        return self._head | {"choices": [choice]}
+
+    def _ending(self, turn: Turn) -> dict[str, Any]:
+        ending: dict[str, Any] = {"finish_reason": turn.finish_reason, "stop_reason": turn.stop_reason}
+        if self._sent.return_weight_versions:  # vLLM counts them from the reply's first token
+            at, spans = turn.usage.prompt_tokens, turn.weight_versions
+            ending["weight_versions"] = [WeightVersion(span.version, span.start - at, span.end - at) for span in spans]
+        return ending | {"turn_id": turn.id} | ({"turn": Raw(turn.to_json())} if self._sent.include_turn else {})
+
+    def _prompt_fields(self, prompt: Prompt) -> dict[str, Any]:
+        if not (self._sent.return_token_ids or self._sent.return_prompt_text):
+            return {}
+        ids = b"".join((b"[", prompt.history, to_json(prompt.tail)[1:]))
+        fields: dict[str, Any] = {"prompt_token_ids": Raw(ids)} if self._sent.return_token_ids else {}
+        if self._sent.return_prompt_text:
+            fields["prompt_text"] = self._renderer.decode(msgspec.json.decode(ids))
+        return fields
+
+    def _token_fields(self, token_ids: list[int], logprobs: list[float]) -> dict[str, Any]:
+        sent = self._sent
+        fields: dict[str, Any] = {"token_ids": token_ids} if sent.return_token_ids and token_ids else {}
+        if sent.logprobs and token_ids:
+            entries = [
+                {
+                    "token": f"token_id:{id}" if sent.return_tokens_as_token_ids else data.decode(errors="replace"),
+                    "bytes": list(data),
+                    "logprob": logprob,
+                    "top_logprobs": [],
+                }
+                for id, data, logprob in zip(token_ids, self._renderer.token_bytes(token_ids), logprobs, strict=True)
+            ]
+            fields["logprobs"] = {"content": entries, "refusal": None}
+        return fields
+
+
+def _usage(turns: Sequence[Turn]) -> Usage:
+    first, num_sampled = turns[0].usage, sum(turn.usage.completion_tokens for turn in turns)
+    return Usage(first.prompt_tokens, num_sampled, first.prompt_tokens + num_sampled, first.prompt_tokens_details)

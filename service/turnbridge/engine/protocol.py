@@ -1,0 +1,307 @@
+"""The requests and replies of vLLM's generate route, as stock vLLM and prime-rl's server spell them."""
+
+import io
+import math
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import pybase64
+from msgspec import Meta, Struct
+
+from turnbridge.chat import Attachment
+from turnbridge.errors import EngineError
+from turnbridge.rollout.records import PlacedMedia
+from turnbridge.wire.arrays import Buffer
+from turnbridge.wire.sampling import Int32, Sampling
+from turnbridge.wire.tokens import LogprobsMode, RoutedExperts, WeightVersion
+
+GENERATE = "/inference/v1/generate"
+NO_SEED = -1
+LEAST_TEMPERATURE = 0.01
+"""vLLM silently raises any temperature between 0 and this."""
+ONE_TOKEN = Sampling(max_tokens=1, temperature=1.0, top_k=1)
+"""For a request whose token is thrown away. An engine that returns sampling masks refuses one without `top_k`."""
+
+_MISSING_LOGPROB = -9999.0
+_FINISH_REASONS = {"stop": "stop", "length": "length", "repetition": "length", "abort": "abort"}
+_PROMPT = b'"prompt_token_ids":['
+_CUT = -1
+"""Stands where the expected prefix was cut out of the prompt. No token has this id."""
+_ROUTING = b'"routed_experts":'
+_ROUTING_OPENS = re.compile(_ROUTING + rb'(?:\{"data":)?"')
+_CUT_TEXT = "-"
+"""Stands where the routing was cut out. No base64 has this character."""
+_ROW_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
+
+
+class EngineInfo(Struct, frozen=True):
+    """What a running engine was found to do."""
+
+    model: str
+    context_length: int
+    logprobs_mode: LogprobsMode
+    has_routing: bool
+    has_sampling_mask: bool
+    num_ranks: int
+    max_stop_strings: int | None
+
+
+class GenerateRequest(Struct, frozen=True, kw_only=True):
+    """The prompt is `history`, a run of ids in JSON such as `1,2,3,`, and then `token_ids`."""
+
+    history: Buffer = b""
+    token_ids: list[int]
+    expected: Buffer = b""
+    """The run that the expanded prompt should start with."""
+    media: Sequence[PlacedMedia | Attachment] = ()
+    sampling: Sampling
+    first_row: int | None = None
+    """The first position whose routing is wanted."""
+    with_prompt_logprobs: bool = False
+
+
+class MediaRange(Struct, frozen=True, gc=False):
+    offset: int
+    length: int
+    is_embed: list[bool] | bool | None = False
+    """None means all positions. False stands for an engine that does not say."""
+
+
+class EchoedPrompt(Struct, frozen=True):
+    """The expanded prompt as the engine reports it."""
+
+    token_ids: list[int]
+    after_expected: bool
+    """True when the prompt began with the request's `expected` bytes, which `token_ids` then leaves out."""
+    ranges: dict[str, list[MediaRange]]
+
+
+class Chunk(Struct, frozen=True):
+    """A piece of a streamed reply, or all of a whole one."""
+
+    prompt: EchoedPrompt | None
+    token_ids: list[int]
+    logprobs: list[float]
+    sampling_mask: list[list[int]] | None
+    rows: RoutedExperts | None
+    weight_versions: list[WeightVersion] | None
+    """Counted from this call's first sampled token."""
+    finish_reason: str | None
+    """`stop`, `length` or `abort`. Any other is a failure."""
+    stop_reason: int | str | None
+    num_cached: int | None
+    prompt_logprobs: list[float] | None
+
+
+class EngineFailure(Exception):
+    """A call failed. `retries.py` decides whether to make it again, and what to tell the caller."""
+
+
+class Unreachable(EngineFailure):
+    """The connection failed or broke."""
+
+
+class Refusal(EngineFailure):
+    """The engine answered with an error. Inside a stream, tokens may have come before it."""
+
+    def __init__(self, status: int, message: str, *, in_stream: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.in_stream = in_stream
+
+
+class MediaMiss(EngineFailure):
+    """The engine may lack a file that it was sent only the hash of."""
+
+
+class _Logprob(Struct, gc=False):
+    logprob: float
+    token_id: int | None = None
+    token: str | None = None
+
+
+class _Logprobs(Struct):
+    content: list[_Logprob] | None = None
+
+
+class _RawRows(Struct):
+    data: str
+    shape: tuple[Int32, Int32, Int32]
+    start: int | None = None
+    dtype: str = "uint8"
+
+
+class _Choice(Struct):
+    token_ids: list[Int32] | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    stop_reason: Int32 | str | None = None
+    routed_experts: str | _RawRows | None = None
+    sampling_mask: list[list[Int32]] | None = None
+    weight_versions: list[WeightVersion] | None = None
+
+
+class _PromptDetails(Struct):
+    cached_tokens: Int32 | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _ErrorDetail(Struct):
+    message: str = ""
+    code: int | str | None = None
+
+
+class _Failure(Struct):
+    error: _ErrorDetail | str | None = None
+
+
+class _Response(_Failure):
+    choices: Annotated[list[_Choice], Meta(max_length=1)] = []
+    prompt_token_ids: list[Annotated[int, Meta(ge=_CUT, lt=2**31)]] | None = None
+    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
+    mm_placeholders: dict[str, list[MediaRange]] | None = None
+    usage: _Usage | None = None
+
+
+_decode_response = msgspec.json.Decoder(_Response).decode
+
+
+def read_refusal(status: int, body: bytes, *, in_stream: bool = False) -> Refusal:
+    try:
+        error = msgspec.json.decode(body, type=_Failure).error
+    except (ValueError, RecursionError):
+        error = None
+    message = error.message if isinstance(error, _ErrorDetail) else error or body.decode(errors="replace")
+    return Refusal(status, message, in_stream=in_stream)
+
+
+def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict[str, Any]) -> bytes:
+    """Joined from ready bytes, so that the history and the media are copied once and never encoded.
+
+    A file that has no data URL in `urls` is sent as its hash alone. `fields` are further top-level fields.
+    """
+    sampling = request.sampling
+    params = msgspec.to_builtins(sampling) | {"logprobs": 0}
+    params |= {"skip_special_tokens": False} if sampling.stops else {"detokenize": False}
+    if request.first_row is not None:
+        params["routed_experts_prompt_start"] = request.first_row
+    if request.with_prompt_logprobs:
+        params["prompt_logprobs"] = 0
+    if sampling.structured_outputs:  # or an engine with --reasoning-parser applies no grammar until reasoning has ended
+        fields = fields | {"reasoning_ended": True}
+    parts: list[bytes] = []
+    for item in request.media:
+        head = b'{"type":"%s_url","uuid":"%s"' % (item.modality.encode(), item.hash.encode())
+        parts += (b",", head, b',"url":"', urls[item.hash], b'"}') if item.hash in urls else (b",", head, b"}")
+    media = (b',"content_parts":[', *parts[1:], b"]") if parts else ()
+    ids = msgspec.json.encode(request.token_ids)[1:]
+    rest = msgspec.json.encode(fields | {"sampling_params": params, "return_token_ids": True})[1:]
+    return b"".join((b'{"token_ids":[', request.history, ids, *media, b",", rest))
+
+
+def read_chunk(body: bytes, request: GenerateRequest) -> Chunk:
+    """Most of a body is its routing and the expected start of its prompt. Both are cut out before it is parsed."""
+    body, routing = _cut_routing(body)
+    expected = request.expected
+    at = body.find(_PROMPT) + len(_PROMPT) if expected else 0
+    is_cut = at >= len(_PROMPT) and body.startswith(expected, at)
+    if is_cut:
+        body = b"%s%d,%s" % (body[:at], _CUT, body[at + len(expected) :])
+    try:
+        response = _decode_response(body)
+    except (ValueError, RecursionError) as error:
+        raise EngineError(f"The engine's reply cannot be read: {str(error)[:300]}") from error
+    if error_detail := response.error:
+        code = error_detail.code if isinstance(error_detail, _ErrorDetail) else None
+        raise read_refusal(code if isinstance(code, int) else 500, body, in_stream=True)
+    choice = response.choices[0] if response.choices else _Choice()
+    details = response.usage.prompt_tokens_details if response.usage else None
+    return Chunk(
+        prompt=_prompt(response, is_cut),
+        token_ids=choice.token_ids or [],
+        logprobs=_logprobs(choice),
+        sampling_mask=choice.sampling_mask,
+        rows=_rows(choice.routed_experts, routing, request.first_row or 0) if choice.routed_experts else None,
+        weight_versions=choice.weight_versions,
+        finish_reason=choice.finish_reason and _FINISH_REASONS.get(choice.finish_reason, choice.finish_reason),
+        stop_reason=choice.stop_reason,
+        num_cached=details.cached_tokens if details else None,
+        prompt_logprobs=_prompt_logprobs(response),
+    )
+
+
+def _cut_routing(body: bytes) -> tuple[bytes, memoryview]:
+    view, opening = memoryview(body), _ROUTING_OPENS.match(body, max(body.find(_ROUTING), 0))
+    end = body.find(b'"', opening.end()) if opening else -1
+    if opening is None or end < 0 or body.find(b"\\", opening.end(), end) >= 0:
+        return body, view[:0]
+    return b"".join((view[: opening.end()], _CUT_TEXT.encode(), view[end:])), view[opening.end() : end]
+
+
+def _prompt(response: _Response, is_cut: bool) -> EchoedPrompt | None:
+    ids = response.prompt_token_ids
+    if ids is None:
+        return None
+    is_cut = is_cut and ids[:1] == [_CUT]
+    return EchoedPrompt(ids[is_cut:], is_cut, response.mm_placeholders or {})
+
+
+def _logprobs(choice: _Choice) -> list[float]:
+    ids, entries = choice.token_ids or [], (choice.logprobs and choice.logprobs.content) or []
+    if len(entries) != len(ids):
+        raise EngineError(f"The engine sent {len(entries)} logprobs for {len(ids)} tokens.")
+    if [entry.token_id for entry in entries] != ids and [entry.token for entry in entries] != [
+        f"token_id:{token_id}" for token_id in ids
+    ]:
+        raise EngineError("The engine's logprobs are for other tokens than it sampled.")
+    logprobs = [entry.logprob for entry in entries]
+    if logprobs and min(logprobs) <= _MISSING_LOGPROB:
+        raise EngineError("The engine has no logprob for a sampled token (-9999.0).")
+    return logprobs
+
+
+def _prompt_logprobs(response: _Response) -> list[float] | None:
+    """NaN where the engine gave none."""
+    entries, ids = response.prompt_logprobs, response.prompt_token_ids
+    if entries is None or ids is None or len(entries) != len(ids):
+        return None
+    return [entry[id].logprob if entry and id in entry else math.nan for entry, id in zip(entries, ids, strict=True)]
+
+
+def _rows(sent: str | _RawRows, cut: memoryview, first_row: int) -> RoutedExperts:
+    text = sent if isinstance(sent, str) else sent.data
+    try:
+        data = pybase64.b64decode(cut if text == _CUT_TEXT else text, validate=True)
+        if isinstance(sent, str):
+            rows = _read_npy(data, first_row)
+        else:
+            start = first_row if sent.start is None else sent.start
+            rows = RoutedExperts(data=data, shape=sent.shape, dtype=sent.dtype, start=start)
+    except ValueError as error:
+        raise EngineError(f"The engine's routed experts cannot be read: {str(error)[:300]}") from error
+    if rows.dtype not in _ROW_DTYPES or len(rows.data) != math.prod(rows.shape) * np.dtype(rows.dtype).itemsize:
+        raise EngineError(f"The engine's routed experts are not {rows.shape} integers.")
+    return rows
+
+
+def _read_npy(data: bytes, start: int) -> RoutedExperts:
+    file = io.BytesIO(data)
+    np.lib.format.read_magic(file)
+    try:
+        (num_rows, num_layers, top_k), is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+    except Exception as error:  # NumPy evaluates the header as Python, which fails in many ways
+        raise ValueError("bad .npy header") from error
+    if not dtype.isnative or min(num_rows, num_layers, top_k) < 0:
+        raise ValueError("bad .npy header")
+    shape = (num_rows, num_layers, top_k)
+    rows: Any = memoryview(data)[file.tell() :]  # a view is written and encoded like bytes, and saves a copy
+    if is_fortran:
+        rows = np.frombuffer(rows, dtype).reshape(shape, order="F").tobytes()
+    return RoutedExperts(data=rows, shape=shape, dtype=dtype.name, start=start)

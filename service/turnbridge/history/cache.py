@@ -1,0 +1,131 @@
+"""Remembers what the start of a history was translated to, so that resent bytes are only hashed.
+
+An entry is found by the hash of the bytes that it was made from, and holds only what follows from those bytes. It
+knows nothing of stored turns. Matching always starts from the root, so the cache cannot change which turn is found.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
+from typing import TypeVar
+
+from blake3 import blake3
+from msgspec import Raw, Struct
+
+from turnbridge.dialects.fields import Fields, ToolSet
+from turnbridge.history.match import History
+from turnbridge.intake import check_breadth, count_values, decode_json, without_half_pairs
+from turnbridge.settings import Settings
+
+T = TypeVar("T")
+
+_MAX_PREFIXES = 24
+_MAX_TOOL_SETS = 4
+_COMMA = re.compile(rb"[ \t\r\n]*,[ \t\r\n]*")
+
+
+class Prefix(Struct, frozen=True, kw_only=True):
+    """The first items of a history. They end in a user message or a tool result, which nothing later can join."""
+
+    size: int
+    num_items: int
+    num_values: int
+    num_media: int
+    head: bytes
+    """A hash of the tools and the system prompt that it was read under."""
+    history: History
+    item_tools: dict[int, Raw]
+    """The lists of tools that its items add, by the item's index."""
+
+
+class HistoryCache:
+    """One for each rollout. Both dictionaries have their oldest entry first."""
+
+    def __init__(self) -> None:
+        self.prefixes: dict[bytes, Prefix] = {}
+        self.tool_sets: dict[bytes, ToolSet] = {}
+
+    @property
+    def weight(self) -> int:
+        """About how much memory it holds. The prefixes of one history share their digests."""
+        lengths = [len(prefix.history.digests) for prefix in self.prefixes.values()]
+        tools = sum(tool_set.weight for tool_set in self.tool_sets.values())
+        return 512 * max(lengths, default=0) + 16 * sum(lengths) + 1024 * len(lengths) + tools
+
+    def add_prefix(self, key: bytes, prefix: Prefix) -> None:
+        _put(self.prefixes, key, prefix, _MAX_PREFIXES)
+
+    def add_tool_set(self, key: bytes, tool_set: ToolSet) -> None:
+        _put(self.tool_sets, key, tool_set, _MAX_TOOL_SETS)
+
+
+def _put(entries: dict[bytes, T], key: bytes, value: T, capacity: int) -> None:
+    entries.pop(key, None)
+    entries[key] = value
+    if len(entries) > capacity:
+        del entries[next(iter(entries))]
+
+
+@cache
+def _opening(field: str) -> re.Pattern[bytes]:
+    return re.compile(rb'"%s"[ \t\r\n]*:[ \t\r\n]*\[[ \t\r\n]*' % field.encode())
+
+
+class Hit(Struct, frozen=True):
+    key: bytes
+    prefix: Prefix
+    hasher: blake3
+    """As it stood at the prefix's end."""
+
+
+class RequestBytes:
+    """A request's body, whose history is the list `field`."""
+
+    def __init__(self, data: bytes, field: str, dialect: str) -> None:
+        self.data = data
+        self._field = field
+        self._hasher = blake3(dialect.encode())
+        # A guess, since the same text can stand deeper in the JSON. Both methods that rely on it check it.
+        opening = _opening(field).search(data)
+        self._start = opening.end() if opening else len(data)
+
+    def hits(self, prefixes: Mapping[bytes, Prefix]) -> list[Hit]:
+        """The prefixes that the history starts with and goes on from, the longest first."""
+        hits, hasher, at = [], self._hasher.copy(), self._start
+        for end in sorted({self._start + prefix.size for prefix in prefixes.values()}):
+            if _COMMA.match(self.data, end):
+                hasher.update(memoryview(self.data)[at:end])
+                at, key = end, hasher.digest()
+                if key in prefixes:
+                    hits.append(Hit(key, prefixes[key], hasher.copy()))
+        return hits[::-1]
+
+    def fields_after(self, prefix: Prefix, settings: Settings) -> Fields | None:
+        """The body without the prefix's items. None if they were not the start of the history after all."""
+        view, stand_in = memoryview(self.data), b'"%s"' % secrets.token_hex(8).encode()
+        rest = b"".join((view[: self._start], stand_in, view[self._start + prefix.size :]))
+        check_breadth(rest, settings, prefix.num_values)
+        fields = decode_json(rest, Fields, settings)
+        items = fields.get(self._field)
+        return fields if isinstance(items, list) and items and items.pop(0) == Raw(stand_in) else None
+
+    def measure(
+        self, hit: Hit | None, items: Sequence[Raw], counts: Collection[int]
+    ) -> Iterator[tuple[bytes, int, int]]:
+        """The key, size and number of values of the prefix that ends after each of `counts` items beyond the hit."""
+        hasher = (hit.hasher if hit else self._hasher).copy()
+        at = hashed = self._start + (hit.prefix.size if hit else 0)
+        num_values = hit.prefix.num_values if hit else 0
+        for count, item in enumerate(items, start=1):
+            if at > self._start:
+                comma = _COMMA.match(self.data, at)
+                at = comma.end() if comma else len(self.data)
+            if not self.data.startswith(item, at) and Raw(without_half_pairs(self.data[at : at + len(item)])) != item:
+                return
+            at += len(item)
+            if count in counts:
+                hasher.update(memoryview(self.data)[hashed:at])
+                num_values += count_values(self.data, hashed, at)
+                hashed = at
+                yield hasher.digest(), at - self._start, num_values

@@ -1,0 +1,1 @@
+"""The Inspector at `/ui`: its page, and the read-only routes behind it."""

@@ -1,0 +1,191 @@
+"""Reads what callers send: JSON within the limits, and messages with their parts in order and none skipped."""
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from turnbridge.chat import Attachment, Call, Message, Modality
+from turnbridge.errors import InvalidRequest, TooLarge, UnsupportedContent
+from turnbridge.media import MediaFile, read_inline
+from turnbridge.settings import Settings
+from turnbridge.wire.messages import ChatMessage, InputAudio, MediaUrl, Part, ToolCall
+
+T = TypeVar("T")
+
+_WINDOW = 16384
+_PLACE = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
+_FIELD = re.compile(r"(?:unknown|missing required) field `(.*?)`")
+# An escaped backslash and a whole pair are matched only to step over them.
+_SURROGATE = re.compile(
+    rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<escaped>\\u[dD][89a-fA-F]\w\w)|(?P<raw>\xed[\xa0-\xbf][\x80-\xbf])"
+)
+_REPLACEMENTS = {"escaped": rb"\ufffd", "raw": "\ufffd".encode()}
+_MODALITIES: dict[str, Modality] = {
+    "image_url": "image",
+    "audio_url": "audio",
+    "input_audio": "audio",
+    "video_url": "video",
+}
+
+
+def decode_json(data: bytes | msgspec.Raw, shape: type[T], settings: Settings, origin: str = "") -> T:
+    """`origin` is where `data` stands in its request. Values left as `Raw` are not checked for depth."""
+    if isinstance(data, bytes):  # a `Raw` is a piece of a body that has been counted
+        check_breadth(data, settings)
+    try:
+        value = msgspec.json.decode(data, type=shape)
+    except msgspec.ValidationError as error:
+        raise invalid_request(str(error), origin) from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        if (mended := without_half_pairs(bytes(data))) != bytes(data):
+            return decode_json(mended, shape, settings, origin)
+        raise InvalidRequest(f"The body is not valid JSON: {error}", origin or None) from error
+    except RecursionError as error:
+        raise _too_deep(settings, origin) from error
+    _check_depth(value, settings, origin)
+    return value
+
+
+def without_half_pairs(json: bytes) -> bytes:
+    """Text cut inside an emoji ends in half a surrogate pair. It becomes U+FFFD, which has as many bytes."""
+    return _SURROGATE.sub(lambda found: _REPLACEMENTS.get(found.lastgroup or "", found[0]), json)
+
+
+def invalid_request(message: str, origin: str = "") -> InvalidRequest:
+    """From a message of msgspec."""
+    place, field = _PLACE.search(message), _FIELD.search(message)
+    steps = (origin, place and place[1], field and field[1][:100])
+    param = ".".join(step for step in steps if step).replace(".[", "[")
+    problem = _PLACE.sub("", message)[:300]
+    return InvalidRequest(f"{param}: {problem}" if param else problem, param or None)
+
+
+def _too_deep(settings: Settings, origin: str) -> TooLarge:
+    return TooLarge(f"JSON may nest {settings.max_json_depth} levels deep (max_json_depth).", origin or None)
+
+
+def _check_depth(value: Any, settings: Settings, origin: str = "") -> None:
+    level = [value]
+    for _ in range(settings.max_json_depth + 1):
+        containers = [item for item in level if isinstance(item, (dict, list, msgspec.Struct))]
+        if not containers:
+            return
+        level = []
+        for item in containers:
+            if isinstance(item, msgspec.Struct):
+                level += msgspec.structs.astuple(item)
+            elif isinstance(item, dict):
+                level += item.values()
+            elif item and not isinstance(item[0], msgspec.Raw):
+                level += item
+    raise _too_deep(settings, origin)
+
+
+def count_values(json: bytes, start: int, end: int) -> int:
+    """The commas and opening brackets in a span, which bound the number of objects that it decodes into."""
+    count = 0
+    for mark in b",[{":
+        at = json.find(mark, start, end)  # find() crosses base64 many times faster than count()
+        while at >= 0:
+            count += json.count(mark, at, min(at + _WINDOW, end))
+            at = json.find(mark, at + _WINDOW, end)
+    return count
+
+
+def check_breadth(json: bytes, settings: Settings, num_counted: int = 0) -> None:
+    """Refuses a body that would decode into millions of objects. `num_counted` are those of a part left out."""
+    limit = settings.max_json_values
+    if num_counted + len(json) > limit and num_counted + count_values(json, 0, len(json)) > limit:
+        raise TooLarge(f"A body may hold {limit} commas and opening brackets (max_json_values).")
+
+
+class Intake:
+    """Turns one request's messages into `Message`s, and collects their files by hash."""
+
+    def __init__(self, modalities: Collection[Modality], settings: Settings) -> None:
+        self.files: dict[str, MediaFile] = {}
+        self._modalities = modalities
+        self._settings = settings
+        self.num_media = 0
+
+    def check_count(self, num_messages: int, origin: str) -> None:
+        limit = self._settings.max_messages
+        if num_messages > limit:
+            raise TooLarge(f"A request may hold {limit} messages (max_messages).", origin)
+
+    def messages(self, sent: Sequence[ChatMessage]) -> list[Message]:
+        self.check_count(len(sent), "messages")
+        return [self.message(message, f"messages[{index}]") for index, message in enumerate(sent)]
+
+    def message(self, sent: ChatMessage, origin: str) -> Message:
+        _check_fields(sent, origin)
+        parts: list[str | Attachment]
+        if isinstance(sent.content, list):
+            parts = [self.part(part, f"{origin}.content[{index}]") for index, part in enumerate(sent.content)]
+        else:
+            parts = [] if sent.content is None else [sent.content]
+        if sent.refusal:
+            parts.append(sent.refusal)
+        calls = enumerate(sent.tool_calls or ())
+        return Message(
+            role="system" if sent.role == "developer" else sent.role,
+            parts=tuple(parts),
+            reasoning=sent.reasoning_content or sent.reasoning or None,
+            calls=tuple(self.call(call, f"{origin}.tool_calls[{index}]") for index, call in calls),
+            call_id=sent.tool_call_id or None,
+            name=sent.name or None,
+            origin=origin,
+        )
+
+    def part(self, sent: Part, origin: str) -> str | Attachment:
+        if sent.type not in ("text", "refusal", *_MODALITIES):
+            raise UnsupportedContent(
+                f"A part of type {sent.type[:100]!r} cannot be used. The types are text, {', '.join(_MODALITIES)}.",
+                origin,
+            )
+        value: str | MediaUrl | InputAudio | None = getattr(sent, sent.type)
+        if value is None:
+            raise InvalidRequest(f"A part of type {sent.type!r} needs the field {sent.type!r}.", origin)
+        if isinstance(value, InputAudio):
+            return self.attachment("audio", value.data, origin, bare=True)
+        text = value if isinstance(value, str) else value.url
+        return self.attachment(_MODALITIES[sent.type], text, origin) if sent.type in _MODALITIES else text
+
+    def attachment(self, modality: Modality, text: str, origin: str, *, bare: bool = False) -> Attachment:
+        if modality not in self._modalities:
+            takes = " and ".join(["text", *sorted(self._modalities)])
+            raise UnsupportedContent(f"This model takes no {modality}, only {takes}.", origin)
+        self.num_media += 1
+        if self.num_media > self._settings.max_media:
+            raise TooLarge(f"A request may hold {self._settings.max_media} media items (max_media).", origin)
+        file = read_inline(modality, text, self._settings, origin, bare=bare)
+        self.files.setdefault(file.hash, file)
+        return Attachment(modality, file.hash, origin)
+
+    def call(self, sent: ToolCall, origin: str) -> Call:
+        arguments = sent.function.arguments or "{}"
+        if not isinstance(arguments, str):
+            arguments = msgspec.json.encode(arguments).decode()
+        elif "\\ud" in arguments or "\\uD" in arguments:
+            arguments = without_half_pairs(arguments.encode()).decode()
+        if arguments.count("[") + arguments.count("{") > self._settings.max_json_depth:
+            with suppress(InvalidRequest):  # only the depth matters here: some templates take any text
+                decode_json(arguments.encode(), object, self._settings, f"{origin}.function.arguments")
+        return Call(sent.id or "", sent.function.name, arguments)
+
+
+def _check_fields(sent: ChatMessage, origin: str) -> None:
+    if sent.audio:
+        raise UnsupportedContent("Speech output is not supported: vLLM returns text only.", f"{origin}.audio")
+    if sent.function_call:
+        raise UnsupportedContent("function_call is not supported: send tool_calls.", f"{origin}.function_call")
+    if sent.role == "assistant":
+        return
+    for field in ("tool_calls", "reasoning_content", "reasoning"):
+        if getattr(sent, field):
+            raise InvalidRequest(f"Only an assistant message can have {field}.", f"{origin}.{field}")
+    if sent.content is None and sent.role != "tool":
+        raise InvalidRequest(f"A {sent.role} message needs content.", f"{origin}.content")

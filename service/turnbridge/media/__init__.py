@@ -1,1 +1,0 @@
-"""Ordered intake of messages and their inline media."""

@@ -1,0 +1,106 @@
+"""The parts of one running service, and the operations on a rollout that involve more than one of them."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from turnbridge.concurrency import TEXT_COST, offload
+from turnbridge.engine.health import Engine
+from turnbridge.engine.retries import Retries
+from turnbridge.errors import BridgeError, Draining, RolloutFinished, RolloutNotFound
+from turnbridge.logs import fields
+from turnbridge.metrics import Metrics
+from turnbridge.render import Renderer
+from turnbridge.settings import Settings
+from turnbridge.store import Rollout, Store
+from turnbridge.turn.inflight import TurnsInFlight
+from turnbridge.turn.plan import check_sampling
+from turnbridge.turn.run import Context
+from turnbridge.wire.arrays import to_json
+from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSummary
+
+log = logging.getLogger(__name__)
+
+_LAG_INTERVAL = 0.25
+
+
+class Service:
+    """Make it inside the running event loop, and `close` it there."""
+
+    def __init__(self, settings: Settings, renderer: Renderer, engine_url: str) -> None:
+        self.settings = settings
+        self.renderer = renderer
+        self.is_draining = False
+        self.store = store = Store(settings, renderer.fingerprint)
+        self.metrics = metrics = Metrics()
+        self.engine = Engine(engine_url, renderer, settings, metrics)
+        self.context = Context(renderer, self.engine, settings, metrics)
+        self.turns = TurnsInFlight(self.context, store)
+
+        metrics.engine_up.set_function(lambda: self.engine.info is not None)
+        metrics.rollouts.set_function(lambda: store.totals()[0])
+        metrics.stored_bytes.set_function(lambda: store.totals()[1])
+        metrics.free_bytes.set_function(store.free_bytes)
+        metrics.min_free_bytes.set(settings.min_free_bytes)
+        metrics.cache_bytes.set_function(lambda: store.cached_bytes)
+        self._background = [asyncio.create_task(self._measure_lag())]
+        if settings.idle_ttl:
+            self._background.append(asyncio.create_task(self._expire(settings.idle_ttl)))
+
+    def stop_turns(self) -> None:
+        self.is_draining = True
+        self.turns.cancel(Draining("The service is shutting down."))
+
+    async def close(self) -> None:
+        self.stop_turns()
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, *self.turns.tasks(), return_exceptions=True)
+        await self.engine.close()
+        self.turns.failed_attempts.save()
+        self.store.close()
+
+    def retries(self) -> Retries:
+        return Retries(self.engine, self.settings, self.metrics)
+
+    async def create(self, options: RolloutOptions) -> str:
+        await offload(TEXT_COST * len(to_json(options.setup)), self.renderer.check_setup, options.setup)
+        if options.sampling:
+            check_sampling(options.sampling, self.engine.info)
+        rollout_id = self.store.create(options)
+        log.info("rollout created", extra=fields(rollout=rollout_id))
+        return rollout_id
+
+    async def finish(self, rollout: Rollout, request: FinishRequest) -> RolloutSummary:
+        async with rollout.lock:
+            rollout.finish(request.reward, request.metadata or {})
+            self.turns.cancel(RolloutFinished(f"Rollout {rollout.id} was finished while this turn ran."), rollout.id)
+            log.info("rollout finished", extra=fields(rollout=rollout.id))
+            return rollout.summary()
+
+    async def delete(self, rollout: Rollout) -> None:
+        async with rollout.lock:
+            freed = rollout.delete()
+            self.turns.cancel(RolloutNotFound(f"Rollout {rollout.id} was deleted while this turn ran."), rollout.id)
+        log.info("rollout deleted", extra=fields(rollout=rollout.id))
+        await freed
+
+    async def _expire(self, ttl: float) -> None:
+        await asyncio.sleep(ttl)  # time that the service spent down is not time that a rollout spent idle
+        while True:
+            cutoff = time.time() - ttl
+            for rollout_id in await self.store.unchanged_since(cutoff):
+                if not self.store.is_in_use(rollout_id):
+                    with suppress(BridgeError), self.store.open(rollout_id) as rollout:
+                        if rollout.summary().updated_at < cutoff:
+                            await self.delete(rollout)
+                            self.metrics.expired.inc()
+                await asyncio.sleep(0)
+            await asyncio.sleep(min(ttl / 4, 60))
+
+    async def _measure_lag(self) -> None:
+        while True:
+            due = time.perf_counter() + _LAG_INTERVAL
+            await asyncio.sleep(_LAG_INTERVAL)
+            self.metrics.loop_lag.observe(max(time.perf_counter() - due, 0))

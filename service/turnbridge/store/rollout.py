@@ -1,0 +1,330 @@
+"""One stored rollout: reading and appending its turns, so that a crash or a full disk leaves nothing half-written."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from turnbridge.chat import Setup
+from turnbridge.concurrency import HEAVY, offload
+from turnbridge.errors import Damaged, DamagedMedia, RolloutFinished, RolloutNotFound, StorageFull
+from turnbridge.history.cache import HistoryCache
+from turnbridge.logs import fields
+from turnbridge.media import MediaFile
+from turnbridge.rollout.records import TurnRecord
+from turnbridge.rollout.tree import Branch, Node, Tree
+from turnbridge.store.files import Extent, Files, unlink_all
+from turnbridge.store.index import Index, RolloutRow, StoredNode, writing
+from turnbridge.wire.rollouts import RolloutSummary
+
+log = logging.getLogger(__name__)
+
+_MAX_BRANCHES = 16
+_MAX_VERIFIED = 65536
+_RECORD_COST = 16  # a stored byte, decoded and written as JSON, in the units of `offload`
+
+
+class Folder(Struct):
+    """What the rollouts of one data folder share."""
+
+    index: Index
+    files: Files
+    num_rollouts: int
+    num_bytes: int
+    verified: OrderedDict[str, tuple[tuple[int, int], frozenset[str]]] = msgspec.field(default_factory=OrderedDict)
+    """By rollout: its file's stamp when every checksum in it was last known, and the turns that were damaged."""
+
+
+def _encode_record(record: TurnRecord) -> bytes:
+    try:
+        return msgspec.msgpack.encode(record)
+    except OverflowError:  # a tool's schema can hold an integer that only JSON can
+        return msgspec.json.encode(record)
+
+
+def _decode_record(data: bytes) -> TurnRecord:
+    if data.startswith(b"{"):
+        return msgspec.json.decode(data, type=TurnRecord)
+    return msgspec.msgpack.decode(data, type=TurnRecord)
+
+
+def _with_routing(record: TurnRecord, data: bytes) -> TurnRecord:
+    rows = record.tokens.rows
+    return structs.replace(
+        record, tokens=structs.replace(record.tokens, rows=rows and structs.replace(rows, data=data))
+    )
+
+
+class Rollout:
+    """Get one from `Store.open`. The `read_` methods may be called from any thread, and the rest from the loop only."""
+
+    def __init__(self, row: RolloutRow, folder: Folder) -> None:
+        self.id = row.id
+        self.options = row.options
+        self.options_size = row.options_size
+        self.seed_index = row.seed_index
+        self.setup = row.options.setup
+        self.history_cache = HistoryCache()
+        self.lock = asyncio.Lock()
+        """Hold it to append a turn, to finish and to delete."""
+        self._row = row
+        self._folder = folder
+        self._index, self._files = folder.index, folder.files
+        self._nodes = {node.id: node for node in folder.index.nodes(row)}
+        self._branches: OrderedDict[str, Branch] = OrderedDict()
+        self.tree = Tree(self._nodes.values())
+        self.is_finished = self.summary().finished
+        self.is_deleted = False
+
+    @property
+    def weight(self) -> int:
+        """About how much memory it holds."""
+        tree = 1024 * len(self.tree.nodes) + 384 * self.tree.num_digests + self.history_cache.weight
+        return 4096 + 8 * self.options_size + tree + sum(branch.weight for branch in self._branches.values())
+
+    def summary(self) -> RolloutSummary:
+        return self._index.summary(self._row)
+
+    def media_hashes(self) -> list[str]:
+        return self._index.media_of(self._row)
+
+    def require_exists(self) -> None:
+        if self.is_deleted:
+            raise RolloutNotFound(f"Rollout {self.id} has been deleted.")
+
+    def require_open(self) -> None:
+        self.require_exists()
+        if self.is_finished:
+            raise RolloutFinished(f"Rollout {self.id} is finished, and takes no more turns.")
+
+    # Reading
+
+    def read_records(self, nodes: Sequence[Node], *, with_routing: bool = False) -> list[TurnRecord]:
+        records = map(_decode_record, self._read([self._nodes[node.id].record for node in nodes]))
+        return list(map(_with_routing, records, self.read_routing(nodes)) if with_routing else records)
+
+    def read_routing(self, nodes: Sequence[Node]) -> Iterator[bytes]:
+        return self._read([self._nodes[node.id].routing for node in nodes])
+
+    def _read(self, extents: list[Extent]) -> Iterator[bytes]:
+        for data in self._files.read(self.id, extents):
+            if data is None:
+                self.require_exists()
+                self._folder.verified.pop(self.id, None)
+                raise Damaged(f"A stored turn of rollout {self.id} is damaged.")
+            yield data
+
+    def read_media(self, media_hash: str) -> MediaFile:
+        if file := self._files.read_media(media_hash):
+            return file
+        self.require_exists()
+        self.history_cache = HistoryCache()  # so that the files of the next resent history are read, and mend it
+        raise DamagedMedia(f"The stored media file {media_hash} is damaged. Sending it again mends it.")
+
+    async def records(self, nodes: Sequence[Node], *, with_routing: bool = False) -> list[TurnRecord]:
+        stored = (self._nodes[node.id] for node in nodes)
+        size = sum(node.record.size + with_routing * node.routing.size for node in stored)
+        return await offload(size, self.read_records, nodes, with_routing=with_routing)
+
+    async def branch(self, turn_id: str) -> Branch:
+        """The last few branches are kept, and any other is built from the nearest of them."""
+        if turn_id not in self._branches:
+            path = self.tree.path(turn_id)
+            known = max((at + 1 for at, node in enumerate(path) if node.id in self._branches), default=0)
+            base = self._branches[path[known - 1].id] if known else None
+            cost = _RECORD_COST * sum(self._nodes[node.id].record.size for node in path[known:])
+            self._keep_branch(turn_id, await offload(cost, self._read_branch, base, path[known:]))
+        self._branches.move_to_end(turn_id)
+        return self._branches[turn_id]
+
+    def _read_branch(self, base: Branch | None, nodes: list[Node]) -> Branch:
+        records = self.read_records(nodes)
+        return (base or Branch(records[0].setup or Setup())).extended(records)
+
+    def _keep_branch(self, turn_id: str, branch: Branch) -> None:
+        self._branches[turn_id] = branch
+        if len(self._branches) > _MAX_BRANCHES:
+            self._branches.popitem(last=False)
+
+    # Damage, as a power cut leaves it
+
+    async def damaged_turns(self, *, with_media: bool = False) -> frozenset[str]:
+        """The turns that cannot be read whole, and all that follow them.
+
+        The file is read only if it is new to this process, or something else has changed it.
+        """
+        stamp, damaged = self._folder.verified.get(self.id, (None, frozenset()))
+        if self._nodes and stamp != self._files.stamp(self.id):
+            async with self.lock:
+                damaged = await offload(self._size, self._find_damage, list(self._nodes.values()))
+                self._note_verified(damaged)
+        if with_media and (hashes := self.media_hashes()):
+            damaged = await asyncio.to_thread(self._find_media_damage, list(self._nodes.values()), hashes, damaged)
+        self.require_exists()
+        return damaged
+
+    async def intact_leaves(self, picked: Sequence[str]) -> tuple[list[Node], list[str]]:
+        """The turns to make samples of, oldest first: those `picked`, or else all leaves. Then the damaged turns."""
+        wanted = {self.tree.get(turn_id, "leaf").id for turn_id in picked}
+        damaged = await self.damaged_turns(with_media=True)
+        leaves = [node for node in self.tree.nodes.values() if node.id in wanted] or self.tree.leaves(damaged)
+        if wanted & damaged or (damaged and not leaves):
+            raise Damaged(f"The stored turns or media of rollout {self.id} are damaged.", "leaf" if wanted else None)
+        return leaves, sorted(damaged)
+
+    def _find_damage(self, nodes: list[StoredNode]) -> frozenset[str]:
+        parts = self._files.read(self.id, (extent for node in nodes for extent in (node.record, node.routing)))
+        return self._with_descendants(nodes, {nodes[at // 2].id for at, data in enumerate(parts) if data is None})
+
+    def _find_media_damage(self, nodes: list[StoredNode], hashes: list[str], known: frozenset[str]) -> frozenset[str]:
+        if not (lost := {key for key in hashes if self._files.read_media(key) is None}):
+            return known
+        self.history_cache = HistoryCache()
+        records = (self.read_records([node])[0] for node in nodes if node.id not in known)
+        holders = {record.id for record in records if any(item.hash in lost for item in record.tokens.media)}
+        return self._with_descendants(nodes, holders | known)
+
+    def _with_descendants(self, nodes: list[StoredNode], damaged: set[str]) -> frozenset[str]:
+        for node in nodes:
+            if node.parent in damaged:
+                damaged.add(node.id)
+        if damaged and not self.is_deleted:
+            log.error("stored turns damaged", extra=fields(rollout=self.id, turns=len(damaged)))
+        return frozenset(damaged)
+
+    def _note_verified(self, damaged: frozenset[str]) -> None:
+        verified = self._folder.verified
+        verified[self.id] = self._files.stamp(self.id), damaged
+        verified.move_to_end(self.id)
+        if len(verified) > _MAX_VERIFIED:
+            verified.popitem(last=False)
+
+    async def mend_media(self, incoming: Iterable[MediaFile]) -> None:
+        """Good bytes replace a stored file that is damaged, for every rollout that holds it."""
+        stored = [file for file in incoming if self._index.has_media(file.hash)]
+        for file in await offload(sum(len(file.data) for file in stored), self._damaged_among, stored):
+            if self._index.has_media(file.hash):  # its last rollout may have been deleted meanwhile
+                with writing():
+                    staged = self._files.stage_media(file)
+                    self._files.publish_media(staged, file.hash)
+                    staged.unlink()
+                log.warning("media file mended", extra=fields(hash=file.hash))
+
+    def _damaged_among(self, files: list[MediaFile]) -> list[MediaFile]:
+        return [file for file in files if self._files.read_media(file.hash) != file]
+
+    # Writing
+
+    @property
+    def _size(self) -> int:
+        last = next(reversed(self._nodes.values()), None)
+        return last.routing.offset + last.routing.size if last else 0
+
+    async def append(self, node: Node, record: TurnRecord, media: Sequence[MediaFile], branch: Branch) -> None:
+        """Writes the files, then the index. `branch` is the parent's. Hold the lock, and do not cancel this."""
+        offset, routing = self._size, record.tokens.rows.data if record.tokens.rows else b""
+        stamp, damaged = self._folder.verified.get(self.id, (None, frozenset()))
+        was_verified = not offset or stamp == self._files.stamp(self.id)
+        staged: dict[str, Path] = {}
+        published: list[Path] = []
+
+        def write(files: list[MediaFile]) -> list[Extent]:
+            staged.update((file.hash, self._files.stage_media(file)) for file in files)
+            return self._files.append(self.id, offset, (_encode_record(_with_routing(record, b"")), routing))
+
+        size = len(routing) + 4 * len(record.tokens.expanded) + sum(len(file.data) for file in media)
+        with self._undone_on_error(offset, staged, published):
+            extents = await offload(HEAVY if self._files.fsync else size, write, self._not_stored(media))
+            new = self._not_stored(media)  # other rollouts may have stored or deleted the same files meanwhile
+            for file in new:
+                staged[file.hash] = staged.get(file.hash) or self._files.stage_media(file)
+                self._files.publish_media(staged[file.hash], file.hash)
+                published.append(self._files.path("media", file.hash))
+            if new:
+                self._files.sync("media")
+            stored = StoredNode(**structs.asdict(node), record=extents[0], routing=extents[1])
+            self._index.add_turn(self._row, stored, {file.hash: len(file.data) for file in media}, time.time())
+        unlink_all(staged.values())
+        self._add(stored, branch.extended([record]))
+        self._folder.num_bytes += self._size - offset + sum(len(file.data) for file in new)
+        if was_verified:
+            self._note_verified(damaged)
+
+    def _not_stored(self, media: Sequence[MediaFile]) -> list[MediaFile]:
+        return [file for file in media if not self._index.has_media(file.hash)]
+
+    @contextmanager
+    def _undone_on_error(self, offset: int, staged: dict[str, Path], published: list[Path]) -> Iterator[None]:
+        try:
+            with writing():
+                yield
+        except Exception:
+            self._files.truncate(self.id, offset)
+            unlink_all([*published, *staged.values()])
+            raise
+
+    def _add(self, node: StoredNode, branch: Branch) -> None:
+        """Keeps its branch and its parent's, for a next turn or a sibling. Older ones are seldom asked for."""
+        self._nodes[node.id] = node
+        self.tree.add(node)
+        if node.parent and (grandparent := self._nodes[node.parent].parent):
+            self._branches.pop(grandparent, None)
+        if node.parent and node.parent in self._branches:
+            self._branches[node.parent] = self._branches[node.parent].within(branch)
+        self._keep_branch(node.id, branch)
+
+    def update(self, node: Node, **changes: Any) -> None:
+        """Changes a node's fields. Nothing changes once the rollout is finished, so that its exports repeat."""
+        if self.is_deleted or self.is_finished or all(getattr(node, name) == changes[name] for name in changes):
+            return
+        for name, value in changes.items():
+            setattr(node, name, value)
+        with suppress(StorageFull):  # there is no caller to tell
+            self._index.update_turn(self._row, self._nodes[node.id])
+
+    def finish(self, reward: float | None, metadata: dict[str, Any]) -> None:
+        """Finishing again may set the reward and add metadata."""
+        self.require_exists()
+        before = self.summary()
+        reward = before.reward if reward is None else reward
+        self._index.finish(self._row, reward, before.metadata | metadata, time.time())
+        self.is_finished = True
+        self._branches.clear()
+        self.history_cache = HistoryCache()
+
+    def delete(self) -> asyncio.Future[None]:
+        """It is gone when this returns. The future ends when its disk space is free, which takes longer."""
+        self.require_exists()
+        media = self._index.own_media(self._row)
+        names = [("rollouts", self.id), *(("media", name) for name in media)]
+        try:
+            links = self._remove_rows(names, media)
+        except StorageFull:
+            self._files.release_space()
+            with suppress(StorageFull), writing():
+                self._index.compact_log()
+            links = self._remove_rows(names, media)
+        self.is_deleted = True
+        unlink_all(self._files.path(*name) for name in names)
+        self._folder.verified.pop(self.id, None)
+        self._folder.num_rollouts -= 1
+        self._folder.num_bytes -= self._size + sum(media.values())
+        return asyncio.shield(offload(self._size + 2**18 * len(links), unlink_all, links))
+
+    def _remove_rows(self, names: list[tuple[str, str]], media: Iterable[str]) -> list[Path]:
+        links: list[Path] = []
+        try:
+            with writing():
+                links.extend(self._files.mark_for_removal(*name) for name in names)
+                self._index.delete(self._row, media)
+        except Exception:
+            unlink_all(links)  # they would hold the space through a later delete
+            raise
+        return links

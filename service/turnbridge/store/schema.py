@@ -1,0 +1,50 @@
+"""The index's tables, and how a folder of an earlier format version is brought up to date."""
+
+import secrets
+import sqlite3
+from pathlib import Path
+
+from turnbridge.errors import StartupError
+
+FORMAT_VERSION = 2
+
+_FORMAT_1 = """
+CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE rollouts (
+    seq INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, created_at REAL NOT NULL, updated_at REAL NOT NULL,
+    finished INTEGER NOT NULL DEFAULT 0, reward REAL, "group" TEXT, metadata TEXT NOT NULL,
+    num_turns INTEGER NOT NULL DEFAULT 0, size INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX rollouts_by_group ON rollouts ("group") WHERE "group" IS NOT NULL;
+CREATE TABLE options (rollout INTEGER PRIMARY KEY, json BLOB NOT NULL);
+CREATE TABLE turns (
+    rollout INTEGER NOT NULL, offset INTEGER NOT NULL, delivered INTEGER NOT NULL, node BLOB NOT NULL,
+    PRIMARY KEY (rollout, offset)
+) WITHOUT ROWID;
+CREATE TABLE media (hash TEXT PRIMARY KEY, size INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE media_refs (rollout INTEGER NOT NULL, hash TEXT NOT NULL, PRIMARY KEY (rollout, hash)) WITHOUT ROWID;
+CREATE INDEX media_refs_by_hash ON media_refs (hash);
+"""
+_FORMAT_2 = """
+ALTER TABLE rollouts ADD COLUMN seed_index INTEGER NOT NULL DEFAULT 0;
+"""
+
+
+def prepare_database(db: sqlite3.Connection, folder: Path, fingerprint: dict[str, str]) -> None:
+    """A new folder takes the same steps as an old one. They are one transaction, so a crash undoes them all."""
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if not 0 <= version <= FORMAT_VERSION:
+        raise StartupError(f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}.")
+    db.execute("PRAGMA journal_mode = WAL")
+    with db:
+        db.executescript("".join(["BEGIN;", *(_FORMAT_1, _FORMAT_2)[version:]]))
+        if version == 0:
+            db.executemany("INSERT INTO meta VALUES (?, ?)", (fingerprint | {"secret": secrets.token_hex()}).items())
+        meta = dict(db.execute("SELECT key, value FROM meta"))
+        if differing := [key for key, value in fingerprint.items() if meta.get(key) != value]:
+            raise StartupError(
+                f"{folder} was written for another {' and '.join(differing)}, so its tokens cannot be continued. "
+                "Use another --data-dir, or serve the model that wrote it."
+            )
+        if version < FORMAT_VERSION:
+            db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

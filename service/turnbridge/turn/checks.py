@@ -1,0 +1,179 @@
+"""What must be true of an engine call before any of its tokens is shown or stored."""
+
+from bisect import bisect_right
+
+import msgspec
+from msgspec import Struct
+
+from turnbridge.chat import MM_TOKEN_TYPES, Attachment
+from turnbridge.engine.protocol import Chunk, EchoedPrompt, GenerateRequest, MediaRange
+from turnbridge.errors import EngineError, EngineGlitch, PrefixMismatch
+from turnbridge.rollout.records import PlacedMedia
+from turnbridge.turn.plan import Plan
+from turnbridge.wire.tokens import RoutedExperts, WeightVersion
+
+_ROUNDING = 1e-3
+
+
+class ExpandedTail(Struct, frozen=True):
+    token_ids: list[int]
+    content: list[tuple[int, int]]
+    media: list[PlacedMedia]
+
+
+class Generation:
+    """The chunks of one engine call, each checked as it is added. `resumed` holds what earlier calls sampled."""
+
+    def __init__(self, plan: Plan, request: GenerateRequest, resumed: list[int]) -> None:
+        self.request = request
+        self.tail: ExpandedTail | None = None
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.sampling_mask: list[list[int]] = []
+        self.rows: list[RoutedExperts] = []
+        self.weight_versions: list[WeightVersion] = []
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+        self.num_cached: int | None = None
+        self._plan = plan
+        self._resumed = resumed
+
+    def add(self, chunk: Chunk) -> None:
+        """When this returns, the chunk's tokens may be shown to the caller."""
+        if chunk.token_ids:
+            self._check_tokens(chunk)
+        if chunk.prompt and (chunk.token_ids or chunk.finish_reason != "abort"):
+            self.tail = check_prompt(self._plan, chunk.prompt, self._resumed)
+        if chunk.token_ids and self.tail is None:
+            raise EngineError("The engine did not return prompt_token_ids, so its prompt cannot be checked.")
+        self.token_ids += chunk.token_ids
+        self.logprobs += chunk.logprobs
+        self.sampling_mask += chunk.sampling_mask or ()
+        if chunk.rows:
+            self.rows.append(chunk.rows)
+        self.weight_versions = chunk.weight_versions or self.weight_versions
+        if chunk.finish_reason:
+            self.finish_reason, self.stop_reason = chunk.finish_reason, chunk.stop_reason
+        if chunk.num_cached is not None:
+            self.num_cached = chunk.num_cached
+
+    def _check_tokens(self, chunk: Chunk) -> None:
+        ids, logprobs, kept = chunk.token_ids, chunk.logprobs, chunk.sampling_mask
+        if self.finish_reason or len(self.token_ids) + len(ids) > (self.request.sampling.max_tokens or 0):
+            raise EngineError("The engine sent more tokens than were asked for.")
+        if max(logprobs) > _ROUNDING:
+            raise EngineError("The engine sent a logprob above 0. Is its --logprobs-mode one that returns logits?")
+        if not self._plan.special.placeholder_ids.isdisjoint(ids):
+            raise EngineGlitch("The model sampled a media placeholder, which would take a later turn's media.")
+        if kept is not None and (len(kept) != len(ids) or not all(map(list.__contains__, kept, ids))):
+            raise EngineError("The engine's sampling masks do not fit the sampled tokens.")
+
+    def check_whole(self) -> None:
+        if self.finish_reason not in ("stop", "length", "abort"):
+            raise EngineGlitch(f"The engine ended a reply with finish_reason {self.finish_reason!r:.100}.")
+        if self.tail is None or not self.token_ids:
+            if self.finish_reason != "abort":
+                raise EngineError("The engine ended a reply that has no tokens.")
+            return
+        self._check_sampling_mask()
+        self._check_rows(self._plan.branch.num_tokens + len(self.tail.token_ids) + len(self._resumed))
+        spans = self.weight_versions
+        joins = [0, *(span.end for span in spans)] == [*(span.start for span in spans), len(self.token_ids)]
+        if spans and not (joins and all(span.start <= span.end for span in spans)):
+            raise EngineError("The engine's weight versions do not cover the sampled tokens.")
+
+    def _check_sampling_mask(self) -> None:
+        plan, present = self._plan, bool(self.sampling_mask)
+        if (present or plan.engine.has_sampling_mask) and len(self.sampling_mask) != len(self.token_ids):
+            raise EngineError("The engine's sampling masks do not fit the sampled tokens.")
+        if plan.branch.has_sampling_mask not in (None, present):
+            raise EngineError("The engine's --return-sampling-mask has changed since this branch began.")
+
+    def _check_rows(self, num_prompt: int) -> None:
+        first_row = self.request.first_row or 0
+        if not (self.rows or first_row or self._plan.engine.has_routing):
+            return
+        if not self.rows:
+            raise EngineError("The engine sent no routed experts. It must keep --enable-return-routed-experts.")
+        expected = num_prompt + len(self.token_ids) - 1 - first_row
+        received = sum(piece.shape[0] for piece in self.rows)
+        if received != expected or self.rows[0].start != first_row:
+            raise EngineError(
+                f"The engine sent {received} routing rows where {expected} from position {first_row} were due."
+            )
+
+
+def _mismatch(detail: str) -> PrefixMismatch:
+    error = PrefixMismatch("vLLM prompt tokens do not exactly extend the stored rollout prefix")
+    error.add_note(detail)
+    return error
+
+
+def check_prompt(plan: Plan, echo: EchoedPrompt, resumed: list[int]) -> ExpandedTail:
+    """The prompt must be the stored tokens, then the tail with each placeholder expanded, then `resumed`."""
+    start, logical = plan.branch.num_tokens, plan.tail.token_ids
+    rest = _after_prefix(plan, echo)
+    expanded: list[int] = []
+    media: list[PlacedMedia] = []
+    ends, shifts = [0], [start]  # from each logical position in `ends` on, add the shift to get the expanded one
+    for placeholder, span in zip(plan.tail.placeholders, _new_ranges(plan, echo), strict=True):
+        expanded += logical[ends[-1] : placeholder.offset]
+        inside = rest[len(expanded) : len(expanded) + span.length]
+        if span.offset != start + len(expanded) or not 0 < span.length == len(inside):
+            raise _mismatch(f"a media range is at {span.offset}, and its placeholder at {start + len(expanded)}")
+        media.append(_place(plan, placeholder.attachment, span, inside))
+        expanded += inside
+        ends.append(placeholder.offset + placeholder.length)
+        shifts.append(start + len(expanded) - ends[-1])
+    expanded += logical[ends[-1] :]
+    if rest != expanded + resumed:
+        raise _mismatch(f"the tail differs at position {start + _first_difference(rest, expanded + resumed)}")
+
+    def moved(position: int) -> int:
+        return position + shifts[bisect_right(ends, position) - 1]
+
+    return ExpandedTail(expanded, [(moved(first), moved(end)) for first, end in plan.tail.content], media)
+
+
+def _after_prefix(plan: Plan, echo: EchoedPrompt) -> list[int]:
+    if echo.after_expected:
+        return echo.token_ids
+    stored = msgspec.json.decode(b"[%s]" % plan.branch.expanded[:-1])
+    if echo.token_ids[: len(stored)] != stored:
+        raise _mismatch(f"the stored prefix differs at position {_first_difference(echo.token_ids, stored)}")
+    return echo.token_ids[len(stored) :]
+
+
+def _first_difference(left: list[int], right: list[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
+    return next(differing, min(len(left), len(right)))
+
+
+def _new_ranges(plan: Plan, echo: EchoedPrompt) -> list[MediaRange]:
+    """The tail's ranges in prompt order, once the history's are found where they were."""
+    old, new = plan.branch.media, plan.tail.placeholders
+    num_ranges = sum(map(len, echo.ranges.values()))
+    if num_ranges != len(old) + len(new):
+        hint = "It must support content_parts, and run without use_audio_in_video."
+        raise EngineError(f"The engine reported {num_ranges} media ranges for {len(old) + len(new)} items. {hint}")
+    queues = {modality: iter(spans) for modality, spans in echo.ranges.items()}
+    try:
+        for item in old:
+            span = next(queues[item.modality])
+            if span.offset != item.offset or span.length != item.length:
+                raise _mismatch(f"the {item.modality} at position {item.offset} has moved")
+        return [next(queues[placeholder.attachment.modality]) for placeholder in new]
+    except (KeyError, StopIteration):
+        raise _mismatch("the media ranges are of other modalities than the items") from None
+
+
+def _place(plan: Plan, attachment: Attachment, span: MediaRange, inside: list[int]) -> PlacedMedia:
+    kind = MM_TOKEN_TYPES[attachment.modality]
+    pads = {token for token, token_kind in plan.special.media_types.items() if token_kind == kind}
+    embedded = bytes(map(pads.__contains__, inside))
+    claimed = b"\1" * len(inside) if span.is_embed is None else span.is_embed
+    if 1 not in embedded or not (isinstance(claimed, bool) or bytes(claimed) == embedded):
+        raise _mismatch(f"the range at position {span.offset} does not hold {attachment.modality} tokens")
+    return PlacedMedia(
+        attachment.modality, attachment.hash, span.offset, span.length, embedded if 0 in embedded else None
+    )

@@ -1,0 +1,152 @@
+"""One reply, stitched from as many engine calls as weight updates cut it into."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Literal
+
+import numpy as np
+from msgspec import structs
+
+from turnbridge.engine.protocol import GenerateRequest
+from turnbridge.errors import EngineError
+from turnbridge.rollout.records import TurnTokens, join_routing, join_versions, pack_ids
+from turnbridge.turn.checks import ExpandedTail, Generation
+from turnbridge.turn.plan import Plan
+from turnbridge.wire.tokens import RoutedExperts, WeightVersion
+
+Decode = Callable[[list[int]], str]
+
+
+class Completion:
+    """Until `finish_reason` is set: get the `next_generation`, add the engine's chunks to it, and `accept` it."""
+
+    def __init__(self, plan: Plan, decode: Decode) -> None:
+        self.plan = plan
+        self.token_ids: list[int] = []
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.stop_reason: int | str | None = None
+        self.restarts = 0
+        self._decode = decode
+        self._generations: list[Generation] = []
+        self._is_stepping = False
+        self._tail = None if plan.tail.placeholders else ExpandedTail(plan.tail.token_ids, [], [])
+        self.max_tokens = plan.max_tokens(self.num_prompt)
+
+    @property
+    def num_prompt(self) -> int:
+        """A lower bound until the engine has expanded the tail's media."""
+        return self.plan.branch.num_tokens + len((self._tail or self.plan.tail).token_ids)
+
+    @property
+    def num_cached(self) -> int | None:
+        return self._generations[0].num_cached
+
+    @property
+    def is_measuring(self) -> bool:
+        """Only the engine knows how many tokens new media takes. Under a token budget, one token is sampled first."""
+        return self._tail is None and self.plan.budget is not None
+
+    def next_generation(self) -> Generation:
+        plan, sampling, done = self.plan, self.plan.sampling, self.token_ids
+        # vLLM cannot see a stop string that starts in the prompt. If one may, go one token at a time and look for it.
+        self._is_stepping = self.is_measuring or may_straddle(done, sampling.stops, self._decode)
+        max_tokens = 1 if self._is_stepping else self.max_tokens - len(done)
+        first_row = plan.branch.num_rows + sum(piece.shape[0] for piece in self._rows())
+        own_stop_ids = () if sampling.ignore_eos else plan.special.stop_ids  # vLLM's `ignore_eos` does not cover them
+        request = GenerateRequest(
+            history=plan.branch.logical,
+            token_ids=plan.tail.token_ids + done,
+            expected=plan.branch.expanded,
+            media=[*plan.branch.media, *(placeholder.attachment for placeholder in plan.tail.placeholders)],
+            sampling=structs.replace(
+                sampling,
+                max_tokens=max_tokens,
+                min_tokens=sampling.min_tokens and min(max(sampling.min_tokens - len(done), 0), max_tokens),
+                stop_token_ids=[*own_stop_ids, *(sampling.stop_token_ids or ())] or None,
+                bad_words=[*plan.special.placeholders, *(sampling.bad_words or ())] or None,
+            ),
+            first_row=first_row if first_row or plan.engine.has_routing else None,
+        )
+        return Generation(plan, request, done)
+
+    def accept(self, generation: Generation) -> None:
+        generation.check_whole()
+        if generation.tail is None or not generation.token_ids:
+            return
+        first = self._generations[0] if self._generations else generation
+        if (generation.tail, bool(generation.sampling_mask)) != (first.tail, bool(first.sampling_mask)):
+            raise EngineError("The engine changed how it expands media or masks sampling in the middle of a reply.")
+        was_measuring, self._tail = self.is_measuring, generation.tail
+        self.max_tokens = self.plan.max_tokens(self.num_prompt)
+        if was_measuring and not self.plan.can_resume:
+            return  # Always discard that token. Keeping it only when it is a stop token would favour empty replies.
+        self._generations.append(generation)
+        self.token_ids = self.token_ids + generation.token_ids
+        if len({self.plan.branch.row_shape, *(piece.shape[1:] for piece in self._rows())} - {None}) > 1:
+            raise EngineError("The engine's routing rows have another shape than those already held.")
+        self._finish_if_ended(generation)
+        if not (self.finish_reason or self.plan.can_resume):
+            self._generations, self.token_ids = [], []
+            self.restarts += 1
+
+    def _finish_if_ended(self, generation: Generation) -> None:
+        sampling = self.plan.sampling
+        may_stop = len(self.token_ids) > (sampling.min_tokens or 0)
+        if generation.finish_reason == "stop" and not isinstance(generation.stop_reason, str):
+            self.finish_reason, self.stop_reason = "stop", generation.stop_reason
+        elif self._is_stepping and may_stop and (stop := completed_stop(self.token_ids, sampling.stops, self._decode)):
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif generation.finish_reason == "stop":
+            self.finish_reason, self.stop_reason = "stop", generation.stop_reason
+        elif len(self.token_ids) >= self.max_tokens or not (self._is_stepping or generation.finish_reason == "abort"):
+            self.finish_reason, self.stop_reason = "length", generation.stop_reason
+
+    def _rows(self) -> list[RoutedExperts]:
+        return [piece for generation in self._generations for piece in generation.rows]
+
+    def tokens(self) -> TurnTokens:
+        plan, tail, rows = self.plan, self._tail, self._rows()
+        assert tail is not None and self.finish_reason
+        kept = [ids for generation in self._generations for ids in generation.sampling_mask]
+        versions, at = [], self.num_prompt
+        for each in self._generations:
+            versions += [WeightVersion(span.version, at + span.start, at + span.end) for span in each.weight_versions]
+            at += len(each.token_ids)
+        return TurnTokens(
+            start=plan.branch.num_tokens,
+            expanded=pack_ids(tail.token_ids + self.token_ids),
+            logical=pack_ids(plan.tail.token_ids + self.token_ids) if tail.token_ids != plan.tail.token_ids else None,
+            num_sampled=len(self.token_ids),
+            content=tail.content,
+            logprobs=b"".join(np.array(generation.logprobs, "<f8").tobytes() for generation in self._generations),
+            media=tail.media,
+            rows=join_routing(rows) if rows else None,
+            sampling_mask=(pack_ids(list(chain(*kept))), pack_ids(list(map(len, kept)))) if kept else None,
+            weight_versions=join_versions(versions),
+        )
+
+
+def _ending(token_ids: list[int], stops: Sequence[str], decode: Decode) -> tuple[str, str]:
+    """Enough of the text's end to hold any stop string: before the last token, and with it."""
+    recent = token_ids[-max(len(stop.encode()) for stop in stops) - 4 :]
+    return decode(recent[:-1]), decode(recent)
+
+
+def may_straddle(token_ids: list[int], stops: Sequence[str], decode: Decode) -> bool:
+    """Whether the text ends in the start of a stop string, or in part of a character."""
+    if not (token_ids and stops):
+        return False
+    _, text = _ending(token_ids, stops, decode)
+    return text.endswith(("\ufffd", *(stop[:length] for stop in stops for length in range(1, len(stop)))))
+
+
+def completed_stop(token_ids: list[int], stops: Sequence[str], decode: Decode) -> str | None:
+    """The stop string that the last token completes."""
+    if not stops:
+        return None
+    before, text = _ending(token_ids, stops, decode)
+    known = len(before.rstrip("\ufffd"))
+    ends = {
+        at + len(stop): stop for stop in reversed(stops) if (at := text.find(stop, max(known - len(stop) + 1, 0))) >= 0
+    }
+    return ends[min(ends)] if ends else None

@@ -1,0 +1,252 @@
+"""Which turn answers a request: a new one, one under way, or a stored one. This also decides what was delivered.
+
+A turn runs as a task of its own, because a turn with an `Idempotency-Key` outlives its caller and can have several.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+import msgspec
+
+from turnbridge.errors import BridgeError, BudgetExceeded, IdempotencyConflict, PrefixMismatch, StorageFull
+from turnbridge.history.digests import digest
+from turnbridge.logs import fields
+from turnbridge.rollout.flatten import wire_turn
+from turnbridge.rollout.tree import Node
+from turnbridge.store import Rollout, Store
+from turnbridge.turn.plan import Prompt, TurnRequest
+from turnbridge.turn.run import Context, TurnRun
+from turnbridge.wire.tokens import Turn, TurnDelta
+
+log = logging.getLogger(__name__)
+
+_MAX_FAILED_ATTEMPTS = 65536
+
+
+class PendingTurn:
+    """A turn that is being sampled or read back, until it has ended and no caller waits for it."""
+
+    def __init__(self, turn_id: str, request: TurnRequest, run: TurnRun | None) -> None:
+        self.turn_id = turn_id
+        self.key, self.fingerprint = request.key, request.fingerprint
+        self.run = run
+        """None for a replay."""
+        self.task: asyncio.Task[None] | None = None
+        self.prompt: Prompt | None = None
+        """Set before any delta or turn."""
+        self.deltas: list[TurnDelta] = []
+        self.outcome: Turn | BridgeError | None = None
+        self.callers: set[asyncio.Event] = set()
+        """One for each waiting request, set at each new delta and at the outcome."""
+        self.delivered = False
+        """A caller sets this when it has written the reply out."""
+        self.is_sole = True
+        self.cleanup = ExitStack()
+
+    def publish(self, step: Prompt | TurnDelta | Turn | BridgeError) -> None:
+        if isinstance(step, Prompt):
+            self.prompt = step
+            return
+        if isinstance(step, TurnDelta):
+            self.deltas.append(step)
+        elif self.outcome is None:
+            self.outcome = step
+        for caller in self.callers:
+            caller.set()
+
+    def cancel(self, why: BridgeError) -> bool:
+        if self.task is None or self.outcome is not None or (self.run and self.run.is_storing):
+            return False
+        self.publish(why)
+        self.task.cancel()
+        return True
+
+
+class FailedAttempts:
+    """The harness requests that got no reply, each counted until its retry comes. Saved when the service stops."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._counts = msgspec.json.decode(store.load_state("failed_attempts") or b"{}", type=dict[str, int])
+
+    def add(self, rollout_id: str, fingerprint: bytes | None, attempt: int) -> None:
+        """A request that was refused before its body was read has no fingerprint."""
+        key = digest([rollout_id, fingerprint, attempt]).hex()
+        self._counts[key] = self._counts.pop(key, 0) + 1
+        if len(self._counts) > _MAX_FAILED_ATTEMPTS:
+            del self._counts[next(iter(self._counts))]
+
+    def take(self, rollout_id: str, fingerprint: bytes | None, attempt: int) -> bool:
+        for key in (digest([rollout_id, each, attempt]).hex() for each in (fingerprint, None)):
+            if count := self._counts.pop(key, 0):
+                self._counts |= {key: count - 1} if count > 1 else {}
+                return True
+        return False
+
+    def save(self) -> None:
+        with suppress(StorageFull):
+            self._store.save_state("failed_attempts", msgspec.json.encode(self._counts))
+
+
+class TurnsInFlight:
+    def __init__(self, context: Context, store: Store) -> None:
+        self.failed_attempts = FailedAttempts(store)
+        self._context = context
+        self._metrics = context.metrics
+        self._store = store
+        self._pending: dict[str, dict[str, PendingTurn]] = {}
+        """By rollout id and turn id."""
+
+    @contextmanager
+    def watch(
+        self, rollout: Rollout, requests: Sequence[TurnRequest], caller: asyncio.Event
+    ) -> Iterator[list[PendingTurn]]:
+        """The turns for one HTTP request, which asks for several only with `n`. `caller` is set at each step."""
+        rollout.require_exists()
+        first, turns = requests[0], list[PendingTurn]()
+        is_unkeyed = first.is_from_harness and first.key is None
+        is_retry = is_unkeyed and first.attempt > 0
+        had_failed = is_retry and self.failed_attempts.take(rollout.id, first.fingerprint, first.attempt - 1)
+        try:
+            for request in requests:
+                earlier = self._by_key(rollout, request) if request.key else None
+                if is_retry and (node := self._lost_reply(rollout, request, had_failed=had_failed)):
+                    earlier = self._replay(rollout, request, node)
+                    rollout.update(node, attempt=request.attempt)
+                if earlier:
+                    self._metrics.turns.labels("replayed").inc()
+                turns.append(earlier or self._start(rollout, request))
+                turns[-1].callers.add(caller)
+            yield turns
+        finally:
+            if is_unkeyed and not (len(turns) == len(requests) and all(turn.delivered for turn in turns)):
+                self.failed_attempts.add(rollout.id, first.fingerprint, first.attempt)
+            for turn in turns:
+                turn.callers.discard(caller)
+                if turn.key is None and turn.outcome is None and turn.cancel(BridgeError("The caller left.")):
+                    self._metrics.turns.labels("cancelled").inc()
+                    log.info("turn cancelled", extra=fields(rollout=rollout.id, turn=turn.turn_id))
+                self._forget_if_done(rollout, turn)
+
+    def tasks(self) -> list[asyncio.Task[None]]:
+        return [turn.task for turns in self._pending.values() for turn in turns.values() if turn.task]
+
+    def cancel(self, why: BridgeError, rollout_id: str | None = None) -> None:
+        """One rollout's turns, or all."""
+        for each in [rollout_id] if rollout_id else self._pending:
+            for turn in self._pending.get(each, {}).values():
+                turn.cancel(why)
+
+    def _alive(self, rollout: Rollout) -> list[PendingTurn]:
+        turns = self._pending.get(rollout.id, {}).values()
+        return [turn for turn in turns if not isinstance(turn.outcome, BridgeError)]
+
+    def _by_key(self, rollout: Rollout, request: TurnRequest) -> PendingTurn | None:
+        pending = next((turn for turn in self._alive(rollout) if turn.key == request.key), None)
+        found = pending or rollout.tree.by_key.get(request.key or "")
+        if found and found.fingerprint != request.fingerprint:
+            raise IdempotencyConflict("This Idempotency-Key was used for another request.", "Idempotency-Key")
+        return self._replay(rollout, request, found) if isinstance(found, Node) else found
+
+    def _lost_reply(self, rollout: Rollout, request: TurnRequest, *, had_failed: bool) -> Node | None:
+        """The stored turn that an SDK's retry should get, if any.
+
+        A retry has no key, so it looks like the retry of any other caller who sent the same request. Two callers must
+        never get one turn, so it gets only a turn that nobody has had, or one that no other caller can have asked for.
+        """
+        pending = self._pending.get(rollout.id, {})
+        twins = rollout.tree.by_fingerprint.get(request.fingerprint or b"", [])
+        free = [node for node in twins if node.attempt < request.attempt and node.id not in pending]
+        if undelivered := [node for node in free if not node.delivered]:
+            return undelivered[-1]
+        sole = (node for node in free if node.is_sole and node is twins[-1] and not rollout.tree.children[node.id])
+        return None if had_failed else next(sole, None)
+
+    def _replay(self, rollout: Rollout, request: TurnRequest, node: Node) -> PendingTurn:
+        if not node.delivered:
+            rollout.require_open()  # a finished rollout's export is settled without this turn
+        turn = PendingTurn(node.id, request, None)
+        turn.delivered, turn.is_sole = node.delivered, node.is_sole
+        return self._launch(rollout, turn, self._read_back(rollout, node))
+
+    async def _read_back(self, rollout: Rollout, node: Node) -> AsyncGenerator[Prompt | Turn]:
+        (record,) = await rollout.records([node], with_routing=True)
+        history = (await rollout.branch(node.parent)).expanded if node.parent else b""
+        turn, model = wire_turn(record, rollout.options), record.adapter or record.model
+        tail = turn.token_ids[: -record.tokens.num_sampled].tolist()
+        yield Prompt(model or self._context.settings.model, history, tail, record.tokens.first_sampled)
+        yield turn
+
+    def _start(self, rollout: Rollout, request: TurnRequest) -> PendingTurn:
+        rollout.require_open()
+        tree, others = rollout.tree, self._alive(rollout)
+        if request.parent is not None:
+            tree.get(request.parent, "parent")
+        budget = rollout.options.max_turns
+        if budget is not None and len(tree.nodes) + sum(other.turn_id not in tree.nodes for other in others) >= budget:
+            raise BudgetExceeded(f"This rollout has used its max_turns ({budget}).")
+        self._store.require_space()
+        turn_id = f"turn_{secrets.token_hex(12)}"
+        run = TurnRun(self._context, rollout, request, turn_id)
+        turn = PendingTurn(turn_id, request, run)
+        if request.key is None and request.fingerprint is not None:
+            for node in tree.by_fingerprint.get(request.fingerprint, [])[-1:]:
+                rollout.update(node, is_sole=False)
+            for other in others:
+                if other.fingerprint == request.fingerprint:
+                    other.is_sole = turn.is_sole = False
+        return self._launch(rollout, turn, run.steps())
+
+    def _launch(
+        self, rollout: Rollout, turn: PendingTurn, steps: AsyncGenerator[Prompt | TurnDelta | Turn]
+    ) -> PendingTurn:
+        turn.cleanup.enter_context(self._store.open(rollout.id))
+        self._pending.setdefault(rollout.id, {})[turn.turn_id] = turn
+        turn.task = asyncio.create_task(self._run(rollout, turn, steps))
+        turn.task.add_done_callback(lambda _: self._forget_if_done(rollout, turn))
+        return turn
+
+    async def _run(self, rollout: Rollout, turn: PendingTurn, steps: AsyncGenerator[Prompt | TurnDelta | Turn]) -> None:
+        where = {"rollout": rollout.id, "turn": turn.turn_id}
+        try:
+            async for step in steps:
+                turn.publish(step)
+        except BridgeError as error:
+            if isinstance(error, PrefixMismatch):
+                self._metrics.mismatches.inc()
+                log.error("prefix mismatch", extra=fields(**where, detail=error.__notes__[0]))
+            if not turn.callers:  # otherwise each request reports it
+                self._metrics.turns.labels(error.code).inc()
+                log.info("turn failed", extra=fields(**where, code=error.code))
+            turn.publish(error)
+        except Exception:
+            log.exception("turn crashed", extra=fields(**where))
+            turn.publish(BridgeError("The turn failed inside turnbridge. The log has the cause."))
+        else:
+            self._note_delivery(rollout, turn)
+
+    def _note_delivery(self, rollout: Rollout, turn: PendingTurn) -> None:
+        """A stored turn counts as delivered while a caller waits for it, once one has it, and once it is continued."""
+        tree = rollout.tree
+        if node := tree.nodes.get(turn.turn_id):
+            delivered = bool(turn.callers or turn.delivered or tree.children[node.id])
+            rollout.update(node, delivered=delivered, is_sole=turn.is_sole)
+            if node.parent:
+                rollout.update(tree.nodes[node.parent], delivered=True)
+
+    def _forget_if_done(self, rollout: Rollout, turn: PendingTurn) -> None:
+        """Runs when a caller leaves and when the task ends. The last of those does the work."""
+        if turn.callers or not (turn.task and turn.task.done()):
+            return
+        self._note_delivery(rollout, turn)
+        turns = self._pending.setdefault(rollout.id, {})
+        if turns.get(turn.turn_id) is turn:  # a replay that failed may have been replaced
+            del turns[turn.turn_id]
+        if not turns:
+            del self._pending[rollout.id]
+        # The task's callback and an error's traceback lead back here, and would keep the turn's text and media alive.
+        turn.task = turn.outcome = turn.run = None
+        turn.cleanup.close()

@@ -1,0 +1,323 @@
+"""The steps of one turn: render the tail, plan, sample and check, parse the reply, store."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from blake3 import blake3
+from msgspec import Struct, structs
+
+from turnbridge.chat import Call, Message, join_messages
+from turnbridge.concurrency import TEXT_COST, offload
+from turnbridge.engine.client import Session
+from turnbridge.engine.errors import explain
+from turnbridge.engine.health import Engine
+from turnbridge.engine.protocol import ONE_TOKEN, EngineFailure
+from turnbridge.engine.retries import Retries
+from turnbridge.errors import Damaged, EngineUnavailable, InvalidRequest, TooLarge
+from turnbridge.history.digests import digest_messages, digest_setup
+from turnbridge.logs import fields
+from turnbridge.media import MediaFile
+from turnbridge.metrics import Metrics
+from turnbridge.render import Renderer
+from turnbridge.render.types import Reply, Tail
+from turnbridge.rollout.flatten import wire_turn
+from turnbridge.rollout.records import TurnRecord
+from turnbridge.rollout.tree import Branch, Node
+from turnbridge.settings import Settings
+from turnbridge.store import Rollout
+from turnbridge.turn.checks import Generation
+from turnbridge.turn.completion import Completion
+from turnbridge.turn.plan import Plan, Prompt, SpecialTokens, TurnRequest, resolve_sampling
+from turnbridge.wire.arrays import to_json
+from turnbridge.wire.sampling import StructuredOutputs
+from turnbridge.wire.tokens import Fork, Turn, TurnDelta
+
+log = logging.getLogger(__name__)
+
+
+class Context(Struct, frozen=True):
+    """What every turn of a service uses."""
+
+    renderer: Renderer
+    engine: Engine
+    settings: Settings
+    metrics: Metrics
+
+
+class TurnRun:
+    def __init__(self, context: Context, rollout: Rollout, request: TurnRequest, turn_id: str) -> None:
+        self.engine_seconds = 0.0
+        self.is_storing = False
+        """Once this is set, the run must not be cancelled."""
+        self._renderer, self._settings, self._metrics = context.renderer, context.settings, context.metrics
+        self._retries = Retries(context.engine, context.settings, context.metrics)
+        self._rollout = rollout
+        self._request = request
+        self._turn_id = turn_id
+
+    async def steps(self) -> AsyncGenerator[Prompt | TurnDelta | Turn]:
+        """The prompt once it is checked, then the deltas of a streamed reply, then the stored turn."""
+        await self._settle_parent()
+        rollout, request = self._rollout, self._request
+        with rollout.tree.reserve_position(request.parent) as position:
+            plan = await self._plan(position)
+            completion = Completion(plan, self._renderer.decode)
+            parser = self._renderer.parser(plan.branch.setup, plan.tail, plan.sampling.stops)
+
+            has_begun = False
+            async with aclosing(self._sample(completion)) as pieces:
+                async for generation, token_ids, logprobs in pieces:
+                    if not has_begun:
+                        has_begun = True
+                        yield self._prompt(plan, generation)
+                    text = parser.feed(token_ids)
+                    if request.stream:
+                        yield TurnDelta(token_ids, logprobs, text.reasoning, text.content)
+
+            is_cut = completion.finish_reason == "length"
+            reply, rest = parser.finish(None if is_cut else completion.stop_reason, is_cut)
+            if request.stream and (rest.reasoning or rest.content):
+                yield TurnDelta([], [], rest.reasoning, rest.content)
+
+            record = self._record(completion, reply)
+            node = self._node(record, plan.branch, position)
+            async with rollout.lock:
+                self.is_storing = True
+                await rollout.append(node, record, list(request.files.values()), plan.branch)
+        self._report(record)
+        yield wire_turn(record, rollout.options)
+
+    async def count_prompt(self) -> int:
+        """The expanded tokens that the prompt would have. Measuring new media takes one engine call."""
+        await self._settle_parent()
+        plan = structs.replace(await self._plan(b""), sampling=ONE_TOKEN, budget=None, bans_phrases=False)
+        if not plan.tail.placeholders:
+            return plan.branch.num_tokens + len(plan.tail.token_ids)
+        completion = Completion(plan, self._renderer.decode)
+        async for _ in self._sample(completion):
+            pass
+        return completion.num_prompt
+
+    # Render and plan
+
+    async def _settle_parent(self) -> None:
+        """The parent is the one requested, unless the rollout follows a template that drops earlier reasoning.
+
+        Then the turn starts a branch where that reasoning first stood, with the messages from there on as its tail.
+        """
+        rollout, request = self._rollout, self._request
+        if not request.messages:
+            raise InvalidRequest("A turn needs at least one message.", "messages")
+        if request.parent is not None and request.parent in await rollout.damaged_turns():
+            raise Damaged(f"Turn {request.parent} or one before it is damaged. Go on from an intact turn.", "parent")
+        if request.parent is None or rollout.options.earlier_reasoning != "template":
+            return
+        branch = await rollout.branch(request.parent)
+        if branch.has_reasoning and self._renderer.drops_reasoning(branch.setup, request.messages, branch.previous):
+            records = await rollout.records(rollout.tree.path(request.parent))
+            history = [(record, message) for record in records for message in record.conversation]
+            index, first = next((at, record) for at, (record, message) in enumerate(history) if message.reasoning)
+            start = next(at for at, (record, _) in enumerate(history) if record is first)
+            messages = [message for _, message in history[start:]] + request.messages
+            fork = Fork("reasoning_dropped", index, first.id)
+            self._request = structs.replace(
+                request, parent=first.parent, messages=messages, setup=branch.setup, fork=fork, digests=None
+            )
+
+    async def _plan(self, position: bytes) -> Plan:
+        rollout, request, renderer, settings = self._rollout, self._request, self._renderer, self._settings
+        if request.files:
+            await rollout.mend_media(request.files.values())
+        branch = await rollout.branch(request.parent) if request.parent else Branch(request.setup)
+        began = time.perf_counter()
+        engine = await self._retries.ready()
+        self.engine_seconds += time.perf_counter() - began
+
+        seed_salt = b"%s/%d" % (position, rollout.seed_index) if rollout.seed_index else position
+        accept_raw = settings.logprobs_mode == "raw_logprobs"
+        sampling = resolve_sampling(request, rollout.options, seed_salt, engine, accept_raw=accept_raw)
+
+        room = engine.context_length - branch.num_tokens
+        cost = TEXT_COST * (request.text_size + (0 if request.parent else len(to_json(request.setup))))
+        tail = await offload(cost, renderer.render, branch.setup, request.messages, branch.previous, max_tokens=room)
+        if len(branch.media) + len(tail.placeholders) > settings.max_media:
+            raise TooLarge(f"A branch may hold {settings.max_media} media items (max_media).", "messages")
+        if grammar := self._grammar(branch, tail):
+            sampling = structs.replace(sampling, structured_outputs=grammar)
+        return Plan(
+            branch=branch,
+            tail=tail,
+            sampling=sampling,
+            special=SpecialTokens(
+                renderer.stop_token_ids, renderer.banned_words, renderer.placeholder_ids, renderer.mm_token_type_id_map
+            ),
+            engine=engine,
+            budget=rollout.options.max_context_tokens,
+            budget_is_context=request.is_from_harness,
+            bans_phrases=any(len(renderer.encode(word.lstrip())) > 1 for word in sampling.bad_words or ()),
+        )
+
+    def _grammar(self, branch: Branch, tail: Tail) -> StructuredOutputs | None:
+        if (must := self._request.constraint) is None:
+            return None
+        if must.schema is None:
+            return self._renderer.call_grammar(branch.setup, must.names, parallel=must.parallel, tail=tail)
+        return self._renderer.answer_grammar(branch.setup, must.schema, must.names, parallel=must.parallel, tail=tail)
+
+    # Sample and check
+
+    async def _sample(self, completion: Completion) -> AsyncGenerator[tuple[Generation, list[int], list[float]]]:
+        """Calls the engine until the reply is whole. It yields checked tokens: as they come, or else all at the end."""
+        plan, session, limit = completion.plan, self._session(), self._settings.turn_timeout
+        began, num_yielded = time.perf_counter(), 0
+        try:
+            async with asyncio.timeout(limit):
+                while not completion.finish_reason:
+                    if await self._retries.ready() != plan.engine:
+                        raise EngineUnavailable("The engine came back with other flags while this turn ran.")
+                    is_live = session.stream and not completion.is_measuring
+                    generation = completion.next_generation()
+                    call, client = generation.request, self._retries.engine.client
+                    try:
+                        chunks = client.generate(call, await self._files_for(generation), session, plan.engine)
+                        async with aclosing(chunks):
+                            async for chunk in chunks:
+                                received = time.perf_counter()
+                                generation.add(chunk)
+                                if is_live and chunk.token_ids:
+                                    num_yielded += len(chunk.token_ids)
+                                    yield generation, chunk.token_ids, chunk.logprobs
+                                began += time.perf_counter() - received  # that time was ours, not the engine's
+                    except EngineFailure as failure:
+                        if num_yielded > len(completion.token_ids):  # their routing and weight versions never came
+                            raise EngineUnavailable(f"The stream broke off. {explain(failure)}") from failure
+                        new_media = [placeholder.attachment for placeholder in plan.tail.placeholders]
+                        await self._retries.failed(failure, new_media, session.adapter)
+                        continue
+
+                    completion.accept(generation)
+                    if num_yielded > len(completion.token_ids):
+                        raise EngineUnavailable("The engine aborted a streamed reply that cannot be resumed exactly.")
+                    if session.stream and num_yielded < len(completion.token_ids):  # the measuring token was kept
+                        num_yielded += 1
+                        yield generation, generation.token_ids, generation.logprobs
+                    is_aborted = generation.finish_reason == "abort"
+                    await self._retries.answered(num_tokens=len(generation.token_ids), is_aborted=is_aborted)
+        except TimeoutError:
+            raise EngineUnavailable(f"The engine did not end the reply in {limit:g} s (turn_timeout).") from None
+        self.engine_seconds += time.perf_counter() - began
+        if not session.stream:
+            yield generation, completion.token_ids, []
+
+    def _session(self) -> Session:
+        options, request = self._rollout.options, self._request
+        salt = options.cache_salt
+        if request.cache_salt:
+            salt = blake3(to_json([salt, request.cache_salt])).hexdigest()
+        return Session(
+            rollout_id=self._rollout.id,
+            group=options.group,
+            adapter=options.adapter,
+            cache_salt=salt,
+            priority=options.priority,
+            trace=request.trace,
+            stream=request.stream,
+        )
+
+    async def _files_for(self, generation: Generation) -> list[MediaFile]:
+        """The files whose data the engine needs: from the request if it brought them, or else from the store."""
+        hashes = self._retries.media_to_send([item.hash for item in generation.request.media])
+        sent, read = self._request.files, self._rollout.read_media
+        return [sent.get(key) or await asyncio.to_thread(read, key) for key in hashes]
+
+    def _prompt(self, plan: Plan, generation: Generation) -> Prompt:
+        assert generation.tail is not None
+        model, tail = self._rollout.options.adapter or plan.engine.model, generation.tail.token_ids
+        return Prompt(model, plan.branch.expanded, tail, plan.branch.num_tokens + len(tail))
+
+    # Store
+
+    def _record(self, completion: Completion, reply: Reply) -> TurnRecord:
+        assert completion.finish_reason
+        plan, request = completion.plan, self._request
+        calls = self._with_ids(reply.calls, plan.branch)
+        return TurnRecord(
+            id=self._turn_id,
+            parent=request.parent,
+            created_at=time.time(),
+            setup=None if request.parent else request.setup,
+            messages=self._renderer.in_call_order(request.messages, plan.branch.previous),
+            reply=Message("assistant", (reply.content,) if reply.content else (), reply.reasoning, calls),
+            carry=reply.carry,
+            tokens=completion.tokens(),
+            finish_reason="tool_calls" if calls and completion.finish_reason == "stop" else completion.finish_reason,
+            stop_reason=completion.stop_reason,
+            sampling=structs.replace(plan.sampling, max_tokens=completion.max_tokens),
+            logprobs_mode=plan.engine.logprobs_mode,
+            num_cached=completion.num_cached,
+            fork=request.fork,
+            call_errors=reply.call_errors,
+            other_parents=request.other_parents,
+            is_restricted=request.is_restricted,
+            restarts=completion.restarts,
+            model=plan.engine.model,
+            adapter=self._rollout.options.adapter,
+        )
+
+    def _with_ids(self, calls: tuple[Call, ...], branch: Branch) -> tuple[Call, ...]:
+        """A call keeps the id that the model wrote, unless it wrote none or the branch has that id already."""
+        taken, named = {"", *(call.id for message in self._request.messages for call in message.calls)}, []
+        for index, call in enumerate(calls):
+            if call.id in taken or call.id in branch.call_ids:
+                call = structs.replace(call, id=self._renderer.new_call_id(f"{self._turn_id}/{index}"))
+            named.append(call)
+            taken.add(call.id)
+        return tuple(named)
+
+    def _node(self, record: TurnRecord, branch: Branch, position: bytes) -> Node:
+        """With the digests by which a resent history will find this turn."""
+        request, split, tools = self._request, self._renderer.split_reasoning, branch.setup.tools
+        if (digests := request.digests) is None:
+            digests = [] if request.parent else [digest_setup(request.setup)]
+            calls = branch.previous.reply.calls if branch.previous else ()
+            digests += digest_messages(request.messages, calls, split, tools)
+        replies, last = [record.reply], request.messages[-1]
+        if last.role == "assistant":
+            replies.append(join_messages([last, record.reply]))
+        reply, *joined = digest_messages(replies, (), split, tools)
+        return Node(
+            id=record.id,
+            parent=record.parent,
+            position=position,
+            digests=[*digests, reply],
+            joined=joined[0] if joined else None,
+            call_ids=tuple(call.id for call in record.reply.calls),
+            fork=record.fork,
+            key=request.key,
+            fingerprint=request.fingerprint,
+            attempt=request.attempt,
+        )
+
+    def _report(self, record: TurnRecord) -> None:
+        tokens, metrics = record.tokens, self._metrics
+        metrics.turns.labels("ok").inc()
+        metrics.history_tokens.inc(tokens.start)
+        metrics.tail_tokens.inc(tokens.first_sampled - tokens.start)
+        metrics.sampled_tokens.inc(tokens.num_sampled)
+        metrics.engine_seconds.observe(self.engine_seconds)
+        if record.fork:
+            metrics.forks.labels(record.fork.reason).inc()
+        line = fields(
+            rollout=self._rollout.id,
+            turn=record.id,
+            parent=record.parent,
+            prompt_tokens=tokens.first_sampled,
+            sampled_tokens=tokens.num_sampled,
+            finish_reason=record.finish_reason,
+            fork=record.fork and record.fork.reason,
+            engine_seconds=round(self.engine_seconds, 4),
+        )
+        log.info("turn stored", extra=line)
