@@ -68,6 +68,10 @@ class BudgetExceeded(BridgeError):
     code, status = "budget_exceeded", 409
 
 
+class ModelChanged(BridgeError):
+    code, status = "model_changed", 409
+
+
 class TooLarge(BridgeError):
     code, status = "too_large", 413
 
@@ -94,6 +98,10 @@ class EngineGlitch(EngineError):
 
 class EngineUnavailable(BridgeError):
     code, status, retryable = "engine_unavailable", 503, True
+
+
+class StaleWeights(BridgeError):
+    code, status, retryable = "stale_weights", 503, True
 
 
 class Draining(BridgeError):

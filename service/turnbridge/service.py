@@ -4,14 +4,17 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from typing import Any
 
 from turnbridge.concurrency import TEXT_COST, offload
 from turnbridge.engine.health import Engine
 from turnbridge.engine.retries import Retries
 from turnbridge.errors import BridgeError, Draining, RolloutFinished, RolloutNotFound
+from turnbridge.history.digests import digest
 from turnbridge.logs import fields
 from turnbridge.metrics import Metrics
 from turnbridge.render import Renderer
+from turnbridge.rollout.records import ModelIdentity
 from turnbridge.settings import Settings
 from turnbridge.store import Rollout, Store
 from turnbridge.turn.inflight import TurnsInFlight
@@ -23,6 +26,20 @@ from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSumma
 log = logging.getLogger(__name__)
 
 _LAG_INTERVAL = 0.25
+_ARCHITECTURE_KEYS = (
+    *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size"),
+    *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"),
+)
+
+
+def _identify(renderer: Renderer) -> ModelIdentity:
+    """The architecture is the model's type and its language model's sizes, which saving a checkpoint again keeps."""
+    config: dict[str, Any] = renderer.config
+    text = config.get("thinker_config") or config
+    text = text.get("text_config") or text.get("llm_config") or text
+    sizes = [text[key] for key in _ARCHITECTURE_KEYS if text.get(key)]
+    architecture = digest([config.get("model_type"), sizes]).hex()
+    return ModelIdentity(**renderer.fingerprint, architecture=architecture, media_types=renderer.mm_token_type_id_map)
 
 
 class Service:
@@ -32,7 +49,7 @@ class Service:
         self.settings = settings
         self.renderer = renderer
         self.is_draining = False
-        self.store = store = Store(settings, renderer.fingerprint)
+        self.store = store = Store(settings, _identify(renderer))
         self.metrics = metrics = Metrics()
         self.engine = Engine(engine_url, renderer, settings, metrics)
         self.context = Context(renderer, self.engine, settings, metrics)

@@ -3,6 +3,8 @@
 import asyncio
 import errno
 import hashlib
+import json
+import shutil
 import sqlite3
 import sys
 from contextlib import closing
@@ -11,6 +13,7 @@ from unittest.mock import Mock
 import aiohttp
 import pytest
 
+from tests.support.fake_engine import FakeEngine
 from tests.support.media import image, image_part, noise_image, user
 from tests.support.served import assert_exact, refused
 from tests.support.service import QWEN, load_renderer, served_process, service
@@ -101,7 +104,7 @@ async def test_memory_is_only_a_cache(start, engine):
     assert await api.metric("cache_bytes") == 0
 
 
-async def test_a_folder_in_use_or_written_for_something_else_is_refused(engine, tmp_path):
+async def test_a_folder_in_use_or_of_a_later_format_is_refused(engine, tmp_path):
     async def is_refused(cause, **settings):
         with pytest.raises(StartupError, match=cause):
             async with service(engine.url, tmp_path / "data", **settings):
@@ -109,12 +112,39 @@ async def test_a_folder_in_use_or_written_for_something_else_is_refused(engine, 
 
     async with service(engine.url, tmp_path / "data"):
         await is_refused("in use")
-    await is_refused("another tokenizer", model="HuggingFaceTB/SmolVLM-256M-Instruct")
-    (tmp_path / "other.jinja").write_text(load_renderer(QWEN).chat_template.replace("# Tools", "# Functions"))
-    await is_refused("another template", chat_template=tmp_path / "other.jinja")
     with closing(sqlite3.connect(tmp_path / "data/index.sqlite3")) as db:
         db.execute("PRAGMA user_version = 99")
     await is_refused("format version 99")
+
+
+@pytest.mark.parametrize("changed", ["tokenizer", "template", "architecture"])
+async def test_under_another_model_a_rollout_is_exported_and_not_continued(engine, tmp_path, changed):
+    async with service(engine.url, tmp_path / "data") as api:
+        rollout = await api.create()
+        first = await api.turn(rollout, None, picture(1))
+        samples = await api.samples(rollout, messages="true")
+    assert (first["model"], samples[0]["models"]) == (QWEN, [QWEN])
+
+    other = shutil.copytree(QWEN, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
+    if changed == "template":
+        (other / "chat_template.jinja").write_text(load_renderer(QWEN).chat_template.replace("# Tools", "# Functions"))
+    elif changed == "architecture":
+        config = json.loads((other / "config.json").read_text())
+        config["text_config"]["num_hidden_layers"] += 1
+        (other / "config.json").write_text(json.dumps(config))
+    else:
+        other = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    async with FakeEngine(other) as fake, service(fake.url, tmp_path / "data", other) as api:
+        assert await api.samples(rollout, messages="true") == samples
+        with refused(409, "model_changed", match=changed):
+            await api.turn(rollout, first, "More")
+        with refused(409, "model_changed"):
+            await api.call("POST", f"/rollouts/{rollout}/audit")
+        view = await api.call("GET", f"/rollouts/{rollout}/turns/{first['id']}/view")
+        assert view["pieces"][0] == ("[151644]" if changed == "tokenizer" else "<|im_start|>")
+        await api.turn(await api.create(), None, "Hi")
+    async with service(engine.url, tmp_path / "data") as api:
+        await api.turn(rollout, first, "More")
 
 
 async def test_a_low_disk_refuses_rollouts_first_then_turns_and_a_full_one_loses_nothing(engine, tmp_path):

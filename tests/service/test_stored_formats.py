@@ -67,6 +67,14 @@ async def test_a_stored_folder_exports_replays_matches_and_goes_on(engine, tmp_p
     assert stored_files(tmp_path / "data") == []
 
 
+async def test_a_folder_of_format_1_exports_under_another_model(engine, tmp_path):
+    shutil.copytree(STORED / "1", tmp_path / "data")
+    then = json.loads((STORED / "1.json").read_text())
+    async with service(engine.url, tmp_path / "data", "HuggingFaceTB/SmolVLM-256M-Instruct", ready=False) as api:
+        samples = await api.samples(then["rollout"], messages="true")
+    assert holds(samples, [sample | {"mm_token_type_id_map": {"151655": 1}} for sample in then["samples"]])
+
+
 async def test_a_crash_in_a_migration_leaves_the_old_format_whole(engine, tmp_path):
     shutil.copytree(STORED / "1", tmp_path / "data")
     with service_process(tmp_path, QWEN, "--engine-url", engine.url, command=CRASHING, wait_for=None) as process:

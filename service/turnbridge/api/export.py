@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import pybase64
 from aiohttp import web
@@ -27,14 +28,13 @@ Pieces = Iterator[Buffer]
 class Exporter:
     """A rollout's samples. Make it on the event loop. It can then be read in a thread while turns go on."""
 
-    def __init__(self, rollout: Rollout, leaves: Sequence[Node], query: SamplesQuery, type_ids: dict[int, int]) -> None:
+    def __init__(self, rollout: Rollout, leaves: Sequence[Node], query: SamplesQuery) -> None:
         self.leaves = leaves
         self.media_hashes: dict[str, None] = {}
         """Those of the samples made so far, in order."""
         self._rollout = rollout
         self._summary = rollout.summary()
         self._query = query
-        self._type_ids = type_ids
         self._trained: set[str] = set()
 
     def url(self, media_hash: str) -> str:
@@ -72,14 +72,22 @@ class Exporter:
             turns=[record.id for record in records],
             finish_reason=records[-1].finish_reason,
             logprobs_mode="raw_logprobs" if is_raw else "processed_logprobs",
-            mm_token_type_id_map=self._type_ids,
-            adapter=rollout.options.adapter,
+            mm_token_type_id_map=rollout.model.media_types or _media_types(tokens),
+            models=list(dict.fromkeys(record.model for record in records if record.model)),
+            adapter=records[-1].adapter or rollout.options.adapter,
             group=rollout.options.group,
             reward=self._summary.reward,
             metadata=self._summary.metadata,
             tools=setup.tools if query.messages and setup else None,
             messages=list(messages) if query.messages else None,
         )
+
+
+def _media_types(tokens: dict[str, Any]) -> dict[int, int]:
+    """Read off a sample, where its model's own map is not known."""
+    if (types := tokens["mm_token_type_ids"]) is None:
+        return {}
+    return dict(zip(tokens["token_ids"][types > 0].tolist(), types[types > 0].tolist(), strict=True))
 
 
 def _as_json(exporter: Exporter, damaged: list[str], *, table: bool) -> Pieces:
@@ -143,7 +151,7 @@ async def samples(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": f"application/{'msgpack' if is_msgpack else 'json'}"})
     with service.store.open(request.match_info["id"]) as rollout, suppress(ConnectionError):
         leaves, damaged = await rollout.intact_leaves(query.leaf)
-        exporter = Exporter(rollout, leaves, query, service.renderer.mm_token_type_id_map)
+        exporter = Exporter(rollout, leaves, query)
         batches = _batches((_as_msgpack if is_msgpack else _as_json)(exporter, damaged, table=query.media == "table"))
         try:
             while request.method != "HEAD" and (batch := await asyncio.to_thread(next, batches, b"")):

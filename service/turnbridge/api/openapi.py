@@ -27,9 +27,11 @@ _TURN_ERRORS = (
     errors.IdempotencyConflict,
     errors.RolloutFinished,
     errors.BudgetExceeded,
+    errors.ModelChanged,
     errors.PrefixMismatch,
     errors.EngineError,
     errors.EngineUnavailable,
+    errors.StaleWeights,
     errors.StorageFull,
 )
 _PATH_PARAMETERS = {

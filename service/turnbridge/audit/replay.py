@@ -20,7 +20,7 @@ from turnbridge.engine.protocol import (
     write_request,
 )
 from turnbridge.engine.retries import Retries
-from turnbridge.errors import ContextLengthExceeded, EngineError, EngineUnavailable, TurnNotFound
+from turnbridge.errors import ContextLengthExceeded, EngineError, EngineUnavailable, ModelChanged, TurnNotFound
 from turnbridge.rollout.flatten import flatten
 from turnbridge.rollout.tree import Node
 from turnbridge.store import Rollout
@@ -32,6 +32,7 @@ async def post_audit(request: web.Request) -> web.Response:
     """It is a route, and not only a command, because a child engine's socket is private."""
     service, query = request.app[SERVICE], read_query(request, AuditQuery)
     with service.store.open(request.match_info["id"]) as rollout:
+        rollout.require_same_model()
         leaves, _ = await rollout.intact_leaves(query.leaf)
         samples = [await _audit_branch(rollout, rollout.tree.path(leaf.id), service.retries()) for leaf in leaves]
     return json_response(to_json(Audit(rollout.id, samples)))
@@ -72,6 +73,6 @@ _DOC = Doc(
     "Send a rollout's samples through the engine again, and compare",
     Audit,
     query=AuditQuery,
-    errors=(ContextLengthExceeded, TurnNotFound, EngineError, EngineUnavailable),
+    errors=(ContextLengthExceeded, TurnNotFound, ModelChanged, EngineError, EngineUnavailable),
 )
 ROUTES = (Route("POST", "/rollouts/{id}/audit", post_audit, doc=_DOC),)

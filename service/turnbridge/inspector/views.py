@@ -113,12 +113,13 @@ async def turn_view(rollout: Rollout, turn_id: str, renderer: Renderer) -> TurnV
     def read() -> TurnView:
         record, *others = rollout.read_records([node, *rivals])
         turn = wire_turn(record, rollout.options)
+        ids, is_readable = turn.token_ids.tolist(), rollout.model.tokenizer == renderer.fingerprint["tokenizer"]
         return TurnView(
             turn=turn_summary(record, delivered=node.delivered),
             difference=_difference(record, others, num_before),
             seed=None if record.sampling.seed is None else str(record.sampling.seed),
             logprobs_mode=record.logprobs_mode,
-            pieces=renderer.pieces(turn.token_ids.tolist()),
+            pieces=renderer.pieces(ids) if is_readable else [f"[{id}]" for id in ids],
             token_ids=turn.token_ids,
             mask=turn.mask,
             is_content=turn.is_content,

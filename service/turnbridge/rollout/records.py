@@ -105,6 +105,7 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
     restarts: int = 0
     model: str | None = None
     adapter: str | None = None
+    label: str | None = None
 
     @property
     def is_constrained(self) -> bool:
@@ -119,3 +120,19 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
     def temperature(self) -> float:
         """The temperature behind its logprobs."""
         return (self.sampling.temperature or 1.0) if self.logprobs_mode == "processed_logprobs" else 1.0
+
+
+class ModelIdentity(Struct, frozen=True):
+    """Hashes of what must stay the same for a rollout's tokens to be continued. Other weights are no other model."""
+
+    tokenizer: str
+    template: str
+    architecture: str | None = None
+    media_types: dict[int, int] | None = None
+    """Its `mm_token_type_id_map`. Format 1 kept neither this nor the architecture."""
+
+    def differences(self, other: "ModelIdentity") -> list[str]:
+        pairs = {
+            name: (getattr(self, name), getattr(other, name)) for name in ("architecture", "tokenizer", "template")
+        }
+        return [name for name, (ours, theirs) in pairs.items() if ours and theirs and ours != theirs]

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from turnbridge.errors import StorageFull
+from turnbridge.rollout.records import ModelIdentity
 from turnbridge.rollout.tree import Node
 from turnbridge.store.files import Extent
 from turnbridge.store.schema import prepare_database
@@ -27,6 +28,7 @@ class RolloutRow(Struct, frozen=True):
     options_size: int
     seed_index: int
     """How many rollouts with its group and seed came before it."""
+    model: ModelIdentity
 
 
 class StoredNode(Node, kw_only=True):
@@ -95,17 +97,30 @@ def _conditions(query: ListQuery) -> Iterator[tuple[str, list[Any]]]:
 class Index:
     """Each writing method is one transaction. Only `page` and `idle` may be called from other threads."""
 
-    def __init__(self, folder: Path, fingerprint: dict[str, str], *, fsync: bool) -> None:
+    def __init__(self, folder: Path, model: ModelIdentity, *, fsync: bool) -> None:
         self._path = folder / "index.sqlite3"
         self._path.touch(0o600)
         self._db = sqlite3.connect(self._path)
         self.close = self._db.close
         try:
-            prepare_database(self._db, folder, fingerprint)
+            prepare_database(self._db, folder)
+            rows = self._db.execute("SELECT id, json FROM models")
+            self._models = {id: msgspec.json.decode(json, type=ModelIdentity) for id, json in rows}
+            self._model_id = self._register(model)
             self._db.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
         except Exception:
             self.close()
             raise
+
+    def _register(self, model: ModelIdentity) -> int:
+        """The id of the model being served. What format 1 did not keep of that model is filled in."""
+        known = (id for id, other in self._models.items() if not model.differences(other))
+        id = next(known, len(self._models) + 1)
+        if self._models.get(id) != model:
+            with self._db as db:
+                db.execute("INSERT OR REPLACE INTO models VALUES (?, ?)", (id, _text(model)))
+            self._models[id] = model
+        return id
 
     def read_meta(self, key: str) -> str | None:
         return next((value for (value,) in self._db.execute("SELECT value FROM meta WHERE key = ?", (key,))), None)
@@ -117,8 +132,9 @@ class Index:
     def create(self, rollout_id: str, options: RolloutOptions, seed_index: int, now: float) -> None:
         with writing(), self._db as db:
             seq = db.execute(
-                'INSERT INTO rollouts (id, created_at, updated_at, "group", metadata, seed_index) VALUES (?,?,?,?,?,?)',
-                (rollout_id, now, now, options.group, _text(options.metadata or {}), seed_index),
+                'INSERT INTO rollouts (id, created_at, updated_at, "group", metadata, seed_index, model) '
+                "VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (rollout_id, now, now, options.group, _text(options.metadata or {}), seed_index, self._model_id),
             ).lastrowid
             fixed = msgspec.structs.replace(options, metadata=None)
             db.execute("INSERT INTO options VALUES (?, ?)", (seq, msgspec.json.encode(fixed)))
@@ -129,9 +145,10 @@ class Index:
         return self._db.execute(sql, (group, seed)).fetchone()[0] or 0
 
     def find(self, rollout_id: str) -> RolloutRow | None:
-        sql = "SELECT seq, json, seed_index FROM rollouts JOIN options ON rollout = seq WHERE id = ?"
-        for seq, json, seed_index in self._db.execute(sql, (rollout_id,)).fetchall():
-            return RolloutRow(seq, rollout_id, msgspec.json.decode(json, type=RolloutOptions), len(json), seed_index)
+        sql = "SELECT seq, json, seed_index, model FROM rollouts JOIN options ON rollout = seq WHERE id = ?"
+        for seq, json, seed_index, model in self._db.execute(sql, (rollout_id,)).fetchall():
+            options = msgspec.json.decode(json, type=RolloutOptions)
+            return RolloutRow(seq, rollout_id, options, len(json), seed_index, self._models[model])
         return None
 
     def summary(self, rollout: RolloutRow) -> RolloutSummary:

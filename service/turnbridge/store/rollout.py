@@ -14,11 +14,11 @@ from msgspec import Struct, structs
 
 from turnbridge.chat import Setup
 from turnbridge.concurrency import HEAVY, offload
-from turnbridge.errors import Damaged, DamagedMedia, RolloutFinished, RolloutNotFound, StorageFull
+from turnbridge.errors import Damaged, DamagedMedia, ModelChanged, RolloutFinished, RolloutNotFound, StorageFull
 from turnbridge.history.cache import HistoryCache
 from turnbridge.logs import fields
 from turnbridge.media import MediaFile
-from turnbridge.rollout.records import TurnRecord
+from turnbridge.rollout.records import ModelIdentity, TurnRecord
 from turnbridge.rollout.tree import Branch, Node, Tree
 from turnbridge.store.files import Extent, Files, unlink_all
 from turnbridge.store.index import Index, RolloutRow, StoredNode, writing
@@ -36,6 +36,8 @@ class Folder(Struct):
 
     index: Index
     files: Files
+    model: ModelIdentity
+    """The one being served."""
     num_rollouts: int
     num_bytes: int
     verified: OrderedDict[str, tuple[tuple[int, int], frozenset[str]]] = msgspec.field(default_factory=OrderedDict)
@@ -71,6 +73,8 @@ class Rollout:
         self.options_size = row.options_size
         self.seed_index = row.seed_index
         self.setup = row.options.setup
+        self.model = row.model
+        """The one that it was created under."""
         self.history_cache = HistoryCache()
         self.lock = asyncio.Lock()
         """Hold it to append a turn, to finish and to delete."""
@@ -103,6 +107,13 @@ class Rollout:
         self.require_exists()
         if self.is_finished:
             raise RolloutFinished(f"Rollout {self.id} is finished, and takes no more turns.")
+
+    def require_same_model(self) -> None:
+        if changed := self.model.differences(self._folder.model):
+            raise ModelChanged(
+                f"Rollout {self.id} was made under another {' and '.join(changed)}, so the engine cannot take its "
+                "tokens. It can still be finished and exported."
+            )
 
     # Reading
 

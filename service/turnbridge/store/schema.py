@@ -27,24 +27,22 @@ CREATE INDEX media_refs_by_hash ON media_refs (hash);
 """
 _FORMAT_2 = """
 ALTER TABLE rollouts ADD COLUMN seed_index INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE rollouts ADD COLUMN model INTEGER NOT NULL DEFAULT 1;
+CREATE TABLE models (id INTEGER PRIMARY KEY, json TEXT NOT NULL);
+INSERT INTO models SELECT 1, json_group_object(key, value) FROM meta WHERE key IN ('tokenizer', 'template')
+    GROUP BY key IS NULL;
+DELETE FROM meta WHERE key IN ('tokenizer', 'template');
 """
 
 
-def prepare_database(db: sqlite3.Connection, folder: Path, fingerprint: dict[str, str]) -> None:
+def prepare_database(db: sqlite3.Connection, folder: Path) -> None:
     """A new folder takes the same steps as an old one. They are one transaction, so a crash undoes them all."""
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if not 0 <= version <= FORMAT_VERSION:
         raise StartupError(f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}.")
     db.execute("PRAGMA journal_mode = WAL")
-    with db:
-        db.executescript("".join(["BEGIN;", *(_FORMAT_1, _FORMAT_2)[version:]]))
-        if version == 0:
-            db.executemany("INSERT INTO meta VALUES (?, ?)", (fingerprint | {"secret": secrets.token_hex()}).items())
-        meta = dict(db.execute("SELECT key, value FROM meta"))
-        if differing := [key for key, value in fingerprint.items() if meta.get(key) != value]:
-            raise StartupError(
-                f"{folder} was written for another {' and '.join(differing)}, so its tokens cannot be continued. "
-                "Use another --data-dir, or serve the model that wrote it."
-            )
-        if version < FORMAT_VERSION:
+    if version < FORMAT_VERSION:
+        with db:
+            db.executescript("".join(["BEGIN;", *(_FORMAT_1, _FORMAT_2)[version:]]))
+            db.execute("INSERT OR IGNORE INTO meta VALUES ('secret', ?)", (secrets.token_hex(),))
             db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

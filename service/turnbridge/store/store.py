@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from blake3 import blake3
 
 from turnbridge.errors import RolloutNotFound, StartupError, StorageFull
+from turnbridge.rollout.records import ModelIdentity
 from turnbridge.settings import Settings
 from turnbridge.store.files import Files
 from turnbridge.store.index import Index
@@ -24,7 +25,7 @@ _MAX_GROUPS = 65536
 
 
 class Store:
-    def __init__(self, settings: Settings, fingerprint: dict[str, str]) -> None:
+    def __init__(self, settings: Settings, model: ModelIdentity) -> None:
         self.cached_bytes = 0
         self._settings = settings
         self._in_use: dict[str, Rollout] = {}
@@ -37,9 +38,9 @@ class Store:
         try:
             with ExitStack() as stack:
                 self._files = stack.enter_context(closing(Files(path, fsync=settings.fsync)))
-                self._index = stack.enter_context(closing(Index(path, fingerprint, fsync=settings.fsync)))
+                self._index = stack.enter_context(closing(Index(path, model, fsync=settings.fsync)))
                 self._recover()
-                self._folder = Folder(self._index, self._files, *self._index.totals())
+                self._folder = Folder(self._index, self._files, model, *self._index.totals())
                 self._secret = bytes.fromhex(self._index.read_meta("secret") or "")
                 self.close: Callable[[], None] = stack.pop_all().close
         except (OSError, sqlite3.Error) as error:

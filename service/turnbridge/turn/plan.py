@@ -44,6 +44,7 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     sampling: Sampling
     """Overrides the rollout's, key by key."""
     stream: bool = False
+    label: str | None = None
     trace: dict[str, str] = {}
     key: str | None = None
     """With an `Idempotency-Key` the turn happens once, and runs on when its caller leaves."""

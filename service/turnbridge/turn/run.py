@@ -109,6 +109,7 @@ class TurnRun:
         Then the turn starts a branch where that reasoning first stood, with the messages from there on as its tail.
         """
         rollout, request = self._rollout, self._request
+        rollout.require_same_model()
         if not request.messages:
             raise InvalidRequest("A turn needs at least one message.", "messages")
         if request.parent is not None and request.parent in await rollout.damaged_turns():
@@ -263,6 +264,7 @@ class TurnRun:
             other_parents=request.other_parents,
             is_restricted=request.is_restricted,
             restarts=completion.restarts,
+            label=request.label,
             model=plan.engine.model,
             adapter=self._rollout.options.adapter,
         )

@@ -168,7 +168,8 @@ class Sample(Tokens, frozen=True, kw_only=True):
     mm_token_type_id_map: Annotated[
         dict[int, int], doc("The ids that take media embeddings, with their value in `mm_token_type_ids`.")
     ]
-    adapter: str | None
+    models: Annotated[list[str], doc("The engine's names for the models that sampled it, in order of first use.")] = []
+    adapter: Annotated[str | None, doc("The LoRA of its last turn.")]
     group: str | None
     reward: float | None
     metadata: dict[str, Any]
