@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 from msgspec import Struct
 
 from turnbridge.client import parts
+from turnbridge.client.fleet import Fleet
 from turnbridge.client.samples import Export, Sample, Turn
 from turnbridge.client.transport import Request, Transport, decode, to_json
 from turnbridge.errors import BridgeError, InvalidRequest, RouteNotFound
+from turnbridge.wire.policy import PolicyStatus
 from turnbridge.wire.rollouts import RolloutCreated, RolloutPage, RolloutSummary, RolloutTree, TurnSummary
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import TurnDelta
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from turnbridge.audit.report import Audit
 
 DEFAULT_URL = "http://127.0.0.1:8400"
+_POLICY_RETRY = 5.0  # seconds: a trainer should hear soon of a replica that is down
 
 TurnRef = str | Turn | TurnSummary
 Leaves = TurnRef | Iterable[TurnRef] | None
@@ -140,6 +143,7 @@ class AsyncClient:
     def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 300) -> None:
         url = url or os.environ.get("TURNBRIDGE_URL") or DEFAULT_URL
         self._transport = Transport(url, api_key or os.environ.get("TURNBRIDGE_API_KEY"), retry_for)
+        self._fleet = Fleet(self._transport)
 
     async def __aenter__(self) -> Self:
         return self
@@ -182,6 +186,26 @@ class AsyncClient:
         """Reattach. Its next turn goes on from the newest whose reply reached a caller."""
         tree = await _tree(self._transport, rollout_id)
         return AsyncRollout(self._transport, tree, next((t.id for t in reversed(tree.turns) if t.delivered), None))
+
+    async def set_policy(
+        self, version: str | int, path: str | os.PathLike[str] | None = None, adapter: str | None = None
+    ) -> list[PolicyStatus]:
+        """Move every replica's engines to this version, all at once. With `path`, they load the weights from it.
+
+        If any replica fails or is down, it raises after trying them all, and names those. Calling it again is safe.
+        """
+        body = to_json(_given(version=version, path=None if path is None else os.fspath(path), adapter=adapter))
+        replies = await self._fleet.on_each(Request("PUT", ("policy",), body), _POLICY_RETRY)
+        return [decode(reply, PolicyStatus) for reply in replies]
+
+    async def policy(self) -> list[PolicyStatus]:
+        """Each replica's expected version, and the state of its engines."""
+        replies = await self._fleet.on_each(Request("GET", ("policy",)), _POLICY_RETRY)
+        return [decode(reply, PolicyStatus) for reply in replies]
+
+    async def forget_policy(self) -> None:
+        """Make every replica forget its expected version, for a new run on an old data folder."""
+        await self._fleet.on_each(Request("DELETE", ("policy",)), _POLICY_RETRY)
 
     async def rollouts(
         self,

@@ -148,4 +148,7 @@ class Client:
     wait_until_ready = _blocking(AsyncClient.wait_until_ready)
     create = _attaching(AsyncClient.create)
     rollout = _attaching(AsyncClient.rollout)
+    set_policy = _blocking(AsyncClient.set_policy)
+    policy = _blocking(AsyncClient.policy)
+    forget_policy = _blocking(AsyncClient.forget_policy)
     rollouts = _iterating(AsyncClient.rollouts)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import random
 import socket
 import time
@@ -196,8 +197,9 @@ class Transport:
     def _retry_seconds(self) -> float:
         return self._retry_for if self._has_answered else min(self._retry_for, _FIRST_CONTACT)
 
-    async def fetch(self, request: Request) -> bytes:
-        retries = _Retries()
+    async def fetch(self, request: Request, retry_for: float | None = None) -> bytes:
+        """`retry_for` can shorten the time for retries."""
+        retries, most = _Retries(), math.inf if retry_for is None else retry_for
         while True:
             try:
                 async with self.open(request) as response:
@@ -205,7 +207,7 @@ class Transport:
             except BridgeError as error:
                 if retries.count and request.method == "DELETE" and isinstance(error, RolloutNotFound):
                     return b""  # an attempt whose reply was lost deleted it
-                await retries.wait_or_raise(error, self._retry_seconds)
+                await retries.wait_or_raise(error, min(self._retry_seconds, most))
 
     async def events(self, request: Request) -> AsyncGenerator[tuple[bytes, bytes]]:
         """Server-sent events as (name, data). Once one is out there is no retry, which might sample another reply."""
