@@ -27,8 +27,7 @@ from tests.render.chats import (
 from tests.render.checkpoints import BAGEL, GRANITE, QWEN3_OMNI, QWEN3_VL, SMOLVLM, renderer, tokenizer
 from turnbridge.chat import Setup
 from turnbridge.render.types import Previous
-from turnbridge.render.vocab import Vocab
-from turnbridge.render.words import ASCII_FORMS
+from turnbridge.render.vocab import ASCII_FORMS, Vocab
 
 WORDS = ["a", "user", "assistant", "Picture 1", " ", "  ", "\n", "\n\n", "\t", "42", ".", '"', "\\", "<", "|>", "{{"]
 WORDS += ["é", "e\u0301", "你好", "🦙", "\r\n", "\x00", "def f(x):\n    return x\n" * 5]
@@ -111,13 +110,13 @@ def test_qwen3_vl_equals_the_renderers_package(turns, numbered):
 
 
 @pytest.mark.parametrize("pattern", ASCII_FORMS, ids=["qwen3", "qwen3.5", "llama3"])
-def test_the_quick_encoder_equals_the_tokenizer(pattern):
+def test_the_cached_encoder_equals_the_tokenizer(pattern):
     backend = Tokenizer.from_file(f"{QWEN3_VL}/tokenizer.json")
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     )
     vocab, rng = Vocab(backend), random.Random(0)
-    assert vocab.encode.__name__ == "quick"
+    assert vocab.encode.__name__ == "cached"
     pieces = [*map(chr, range(128)), *WORDS, *WORDS, "'S", "'ll", "12345", "=" * 120, "<|im_end|>", "<think>", "\u0338"]
     texts = ["".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(5000)]
     line_ends = ["\n", "\r\n", "\n\n", "\n  ", "\n\t", " \n", ":\n", "\n\u00a0"] * 8

@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from turnbridge.render.parser import ReplyParser
     from turnbridge.render.renderer import Renderer
+    from turnbridge.render.reply.parser import ReplyParser
 
 __all__ = ["Renderer", "ReplyParser"]
 

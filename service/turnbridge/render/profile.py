@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from turnbridge.chat import MM_TOKEN_TYPES, Modality
 from turnbridge.errors import StartupError
-from turnbridge.render.checkpoint import Checkpoint, config_value, read_template, read_text
+from turnbridge.render.model_files import ModelFiles, config_value, read_template, read_text
 
 SHIPPED = Path(__file__).parent / "profiles"
 ENCODERS: dict[Modality, str] = {"image": "vision_config", "video": "vision_config", "audio": "audio_config"}
@@ -95,7 +95,7 @@ def shipped_profiles() -> dict[str, Profile]:
 
 
 def choose_profile(
-    checkpoint: Checkpoint, added_tokens: dict[str, int], own_path: Path | None, template_path: Path | None
+    files: ModelFiles, added_tokens: dict[str, int], own_path: Path | None, template_path: Path | None
 ) -> Choice:
     """Layer the checkpoint's config, the shipped profiles that fit, its response template, and the user's profile."""
     shipped = shipped_profiles()
@@ -104,22 +104,22 @@ def choose_profile(
         raise StartupError(f"{own_path} extends {unknown[0]!r}, which is not one of: {', '.join(shipped)}.")
 
     def fitting(template: str) -> list[str]:
-        facts = checkpoint.config.get("model_type"), template, added_tokens
+        facts = files.config.get("model_type"), template, added_tokens
         names = [name for name, profile in shipped.items() if any(when.holds(*facts) for when in profile.when)]
         return [name for name in names if name not in own.extends]
 
     paths = [template_path, own.chat_template, *(shipped[name].chat_template for name in own.extends + fitting(""))]
     path = next(filter(None, paths), None)
-    template = read_template(Path(path)) if path else checkpoint.chat_template
+    template = read_template(Path(path)) if path else files.chat_template
     if not template:
         raise StartupError("The checkpoint has no chat template. Give one with --chat-template FILE.")
 
     names = fitting(template)
-    profile = Profile(media=_configured_media(checkpoint.config, added_tokens))
+    profile = Profile(media=_configured_media(files.config, added_tokens))
     for name in names:
         profile = shipped[name].over(profile)
-    if checkpoint.response_template:
-        profile = structs.replace(profile, response_template=checkpoint.response_template)
+    if files.response_template:
+        profile = structs.replace(profile, response_template=files.response_template)
         names.append("the checkpoint's response_template")
     for name in own.extends:
         profile = shipped[name].over(profile)

@@ -1,4 +1,4 @@
-"""One renderer for every model."""
+"""The one entry point for rendering prompts and parsing replies, for every model."""
 
 import codecs
 import hashlib
@@ -11,19 +11,18 @@ from msgspec import structs
 
 from turnbridge.chat import MM_TOKEN_TYPES, Message, Setup
 from turnbridge.errors import StartupError
-from turnbridge.render.bridge import Bridge
-from turnbridge.render.checkpoint import Checkpoint, load_checkpoint
-from turnbridge.render.grammar import CallGrammar
-from turnbridge.render.parser import ReplyParser
-from turnbridge.render.probe import ANSWER, CALLING, RESULT, USER, find_turn_end, probe, tool
+from turnbridge.render.model_files import ModelFiles, load_model_files
 from turnbridge.render.profile import choose_profile, has_encoder
-from turnbridge.render.replies import ReplyFormat, is_markup
-from turnbridge.render.setups import check_setup
-from turnbridge.render.shield import Shield
-from turnbridge.render.tail import Shields, TailWriter
-from turnbridge.render.template import Template
+from turnbridge.render.prompt.abilities import ROLES, check_setup, find_turn_end, probe
+from turnbridge.render.prompt.escape import Escaper
+from turnbridge.render.prompt.stand_in import StandInHistory
+from turnbridge.render.prompt.tail import TailWriter
+from turnbridge.render.prompt.template import ANSWER, CALLING, RESULT, TOOL, USER, Template
+from turnbridge.render.reply.grammar import CallGrammar
+from turnbridge.render.reply.parser import ReplyParser
+from turnbridge.render.reply.syntax import ReplySyntax
 from turnbridge.render.types import Previous, Tail
-from turnbridge.render.vocab import Vocab
+from turnbridge.render.vocab import Vocab, is_markup
 from turnbridge.wire.sampling import StructuredOutputs
 
 __all__ = ["Renderer", "ReplyParser"]
@@ -35,23 +34,23 @@ class Renderer:
     @classmethod
     def load(cls, model: str, *, profile: Path | None = None, chat_template: Path | None = None) -> Self:
         """`model` is a Hub name or a folder. Raises StartupError if it cannot be served exactly."""
-        return cls(load_checkpoint(model), profile, chat_template)
+        return cls(load_model_files(model), profile, chat_template)
 
-    def __init__(self, checkpoint: Checkpoint, profile_path: Path | None, template_path: Path | None) -> None:
-        self._vocab = vocab = Vocab(checkpoint.tokenizer)
-        choice = choose_profile(checkpoint, vocab.added, profile_path, template_path)
+    def __init__(self, files: ModelFiles, profile_path: Path | None, template_path: Path | None) -> None:
+        self._vocab = vocab = Vocab(files.tokenizer)
+        choice = choose_profile(files, vocab.added, profile_path, template_path)
         profile = choice.profile
-        self._template = template = Template(choice.chat_template, checkpoint.named_tokens)
-        self._replies = ReplyFormat(profile.response_template, vocab.added, profile.call_openers)
-        self._grammar = CallGrammar(profile.call_syntax, self._replies, vocab.added, template.source)
+        self._template = template = Template(choice.chat_template, files.named_tokens)
+        self._reply_syntax = ReplySyntax(profile.response_template, vocab.added, profile.call_openers)
+        self._grammar = CallGrammar(profile.call_syntax, self._reply_syntax, vocab.added, template.source)
         self.profile_names = choice.names
-        self.config = checkpoint.config
+        self.config = files.config
         self.chat_template = template.source
         self.vocab_size = vocab.size
-        self.call_openers = self._replies.call_openers
+        self.call_openers = self._reply_syntax.call_openers
         self.call_closer = self._grammar.closer
-        self.parses_calls = self._replies.parses_calls
-        self.parses_reasoning = self._replies.reasoning is not None
+        self.parses_calls = self._reply_syntax.parses_calls
+        self.parses_reasoning = self._reply_syntax.reasoning is not None
         self.fingerprint = {
             "tokenizer": vocab.fingerprint,
             "template": hashlib.sha256(template.source.encode()).hexdigest(),
@@ -67,17 +66,21 @@ class Renderer:
         self.modalities = frozenset(modality for _, modality in self.abilities.media)
 
         stops = [token for token in profile.stop_tokens if token in vocab.added]
-        stops += [token for token, id in vocab.added.items() if id in checkpoint.eos_ids]
-        turn_end = profile.history_close or find_turn_end(template, self.abilities.form, vocab.added, stops)
+        stops += [token for token, id in vocab.added.items() if id in files.eos_ids]
+        turn_end = profile.history_close or find_turn_end(template, self.abilities.format, vocab.added, stops)
         stops = stops if profile.history_close else [turn_end, *stops]
-        self.stop_token_ids = list(dict.fromkeys([*(vocab.added[token] for token in stops), *checkpoint.eos_ids]))
+        self.stop_token_ids = list(dict.fromkeys([*(vocab.added[token] for token in stops), *files.eos_ids]))
 
         control = {*vocab.special, *stops, turn_end, *self.banned_words}
         markup = {token for token in vocab.added if is_markup(token) and token in template.source}
-        shields = Shields(Shield(control), Shield(control | markup))
-        self._bridge = Bridge(template, self.abilities, {*stops, turn_end}, shields.text)
+        # Tool results come from the outside world, so they cannot spell the template's other markup either.
+        escapers = dict.fromkeys(ROLES, Escaper(control))
+        escapers["tool"] = Escaper(control | markup)
+        self._history = StandInHistory(template, self.abilities, {*stops, turn_end}, escapers["assistant"])
         self._self_check()
-        self._writer = TailWriter(vocab, self._bridge, self.abilities, shields, media, self._replies, turn_end)
+        self._writer = TailWriter(
+            vocab, self._history, self.abilities, escapers, media, self._reply_syntax.open_reasoning, turn_end
+        )
 
     def encode(self, text: str) -> list[int]:
         """Added tokens are recognised, and no BOS is added."""
@@ -99,7 +102,7 @@ class Renderer:
         check_setup(setup, self._template, self.abilities, self.parses_calls)
 
     def render(self, setup: Setup, messages: Sequence[Message], previous: Previous | None, *, max_tokens: int) -> Tail:
-        """The tokens from the owed part of the parent's close through the generation prompt.
+        """The tokens that follow the parent's last sampled token, up to the end of the generation prompt.
 
         Text that plainly exceeds `max_tokens` is refused early. The exact count is the caller's to check.
         """
@@ -127,17 +130,17 @@ class Renderer:
         return ordered
 
     def parser(self, setup: Setup, tail: Tail, stops: Sequence[str]) -> ReplyParser:
-        return ReplyParser(self._vocab, self._replies, self.stop_token_ids, setup, tail, stops)
+        return ReplyParser(self._vocab, self._reply_syntax, self.stop_token_ids, setup, tail, stops)
 
     def new_call_id(self, seed: str) -> str:
-        return self.abilities.form.new_call_id(seed)
+        return self.abilities.format.new_call_id(seed)
 
     def drops_reasoning(self, setup: Setup, messages: Sequence[Message], previous: Previous | None) -> bool:
         """Whether the template, given the whole history and then `messages`, would leave out reasoning in it."""
-        return previous is not None and self._bridge.drops_reasoning(setup, messages, previous)
+        return previous is not None and self._history.drops_reasoning(setup, messages, previous)
 
     def split_reasoning(self, text: str) -> tuple[str | None, str]:
-        return self._replies.split_reasoning(text)
+        return self._reply_syntax.split_reasoning(text)
 
     def call_grammar(
         self, setup: Setup, names: Sequence[str], *, parallel: bool, tail: Tail | None = None
@@ -153,17 +156,17 @@ class Renderer:
         return self._grammar.answer(setup.tools, schema, names, parallel=parallel, in_reasoning=in_reasoning)
 
     def _in_reasoning(self, setup: Setup, tail: Tail | None) -> bool:
-        """Without the turn's own tail, take the prompt to end as a first one does."""
+        """Without the turn's own tail, assume that its prompt ends as a first turn's does."""
         return (tail or self.render(Setup([], setup.template_kwargs), [USER], None, max_tokens=2**31)).in_reasoning
 
     def _self_check(self) -> None:
         """Compare bridged tails with whole renders, on a longer history than the one that stands in for it."""
-        setup = Setup([tool("search")] if self.abilities.prints_tools else [])
+        setup = Setup([TOOL] if self.abilities.prints_tools else [])
         history = [USER, ANSWER, Message("user", ("And then?",)), ANSWER, USER]
-        if not self._bridge.agrees([*history, ANSWER], [USER], setup):
+        if not self._history.agrees([*history, ANSWER], [USER], setup):
             raise StartupError(
                 "The chat template's text for a user message depends on the turns before it in a way that "
                 "cannot be bridged exactly. Give another with --chat-template FILE."
             )
-        if not self._bridge.agrees([*history, CALLING], [RESULT], setup):
+        if not self._history.agrees([*history, CALLING], [RESULT], setup):
             self.abilities = structs.replace(self.abilities, roles=self.abilities.roles - {"tool"})

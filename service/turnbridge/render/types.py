@@ -15,7 +15,7 @@ class Placeholder(Struct, frozen=True):
 
 
 class Carry(Struct, frozen=True, omit_defaults=True):
-    """All that the renderer needs to know of a branch to bridge onto it. Stored with each turn; never grows."""
+    """What the renderer needs to know about a branch to continue it. Each turn stores one, of bounded size."""
 
     stop_token: int | None = None
     """The stop token that ended the reply, or None when the reply was cut."""

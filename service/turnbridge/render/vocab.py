@@ -2,16 +2,18 @@
 
 import hashlib
 import re
+import secrets
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, chain, groupby, pairwise
+from operator import attrgetter
 
+import msgspec
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from turnbridge.errors import ContextLengthExceeded, UnsupportedContent
-from turnbridge.render.markers import BREAK
-from turnbridge.render.words import quick_encoder
 
 Span = tuple[int, int]
 
@@ -19,6 +21,65 @@ CHUNK_CHARS = 1 << 15
 SEAM_TOKENS = 32
 """More tokens than cutting a text in two can add."""
 ROOMY_CHARS_PER_TOKEN = 6
+"""Text with more characters than this for each token of room is counted in chunks before it is encoded."""
+
+_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n{L}{N}]?{word}+|{number}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_UNICODE = {"L": r"\p{L}", "N": r"\p{N}"}
+_ASCII = {"L": "A-Za-z", "N": "0-9", "M": "", "word": "[A-Za-z]"}
+ASCII_FORMS = {
+    # Qwen2 and Qwen3, Qwen3.5, and Llama 3 and GLM.
+    _PATTERN.format(**_UNICODE, M="", word=r"\p{L}", number=r"\p{N}"): "[0-9]",
+    _PATTERN.format(**_UNICODE, M=r"\p{M}", word=r"[\p{L}\p{M}]", number=r"\p{N}"): "[0-9]",
+    _PATTERN.format(**_UNICODE, M="", word=r"\p{L}", number=r"\p{N}{1,3}"): "[0-9]{1,3}",
+}
+"""The word patterns of known tokenizers, and how each matches a number. On ASCII they differ in nothing else."""
+
+LINE_END = re.compile(r"\n(?=[ \t]{0,64}[!-~])")
+"""Each of those patterns ends a word here, whatever stands before."""
+
+BLOCK_CHARS = 1 << 10
+"""Text is taken in blocks of whole lines, so that one character beyond ASCII slows only its own."""
+MAX_BLOCK_CHARS = 1 << 15
+"""A longer block goes to the library, which lets other threads run meanwhile."""
+MAX_WORD_CHARS = 100
+MAX_WORDS = 1 << 15
+
+
+def random_marker() -> str:
+    """A string to pass through a template, which no caller can guess and which never becomes a token.
+
+    Digits survive JSON, escaping and changes of case. Only the first is a 9, so digits beside it cannot shift a match.
+    """
+    return "9" + "".join(secrets.choice("012345678") for _ in range(23))
+
+
+BREAK = random_marker()
+"""Put inside a token's spelling, it makes the encoder treat the spelling as ordinary text."""
+
+
+def spelling_pattern(spellings: Collection[str], *, unfinished: bool = False) -> re.Pattern[str]:
+    """Match the longest of `spellings`, and with `unfinished` also the start of one at the end of the text.
+
+    The pattern is a trie, because some tokenizers have thousands of special tokens.
+    """
+
+    def branches(words: list[str], at_root: bool) -> str:
+        options = [
+            re.escape(first) + (branches([word[1:] for word in group], False) if first else "")
+            for first, group in groupby(words, lambda word: word[:1])
+        ]
+        if unfinished and not at_root:
+            options.append(r"\s*\Z")
+        return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
+
+    return re.compile(branches(sorted(spellings, reverse=True), True) if spellings else "(?!)")
+
+
+def is_markup(token: str) -> bool:
+    """Whether an added token is a tag. Some tokenizers also add runs of whitespace and plain words."""
+    return len(token) > 1 and not all(char.isalnum() or char.isspace() or char == "▁" for char in token)
 
 
 class Vocab:
@@ -32,12 +93,12 @@ class Vocab:
         self.special = frozenset(token.content for token in added.values() if token.special)
         self._tokenizer = tokenizer
         self._bytes = _token_bytes(tokenizer, self.added)
-        self._mending = _mending_tokenizer(tokenizer, added.values())
-        self._true_ids = {self._mending.token_to_id(spelling): id for spelling, id in self.added.items()}
+        self._break_tokenizer = _break_tokenizer(tokenizer, added.values())
+        self._true_ids = {self._break_tokenizer.token_to_id(spelling): id for spelling, id in self.added.items()}
         self.size = len(self._bytes)
         self._sizes = np.fromiter(map(len, self._bytes), np.int16)
-        self._quick = quick_encoder(tokenizer, added, _byte_alphabet(), self._encode)
-        self.encode = self._quick or self._encode
+        self._cached = _cached_encoder(tokenizer, added, self._encode)
+        self.encode = self._cached or self._encode
 
     @property
     def fingerprint(self) -> str:
@@ -53,8 +114,8 @@ class Vocab:
         if BREAK in text:
             return self._encode_broken(text, spans)
         ids = self.encode(text)
-        # Unless it is known not to, the tokenizer may have normalised, stripped or added something.
-        if not (self._quick and text.isascii()) and b"".join(self.token_bytes(ids)) != text.encode():
+        # If the tokenizer normalised, stripped or added something, only its own offsets say where tokens are.
+        if not (self._cached and text.isascii()) and b"".join(self.token_bytes(ids)) != text.encode():
             offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
             return ids, [_tokens_in(span, offsets, text) for span in spans]
         ends = self._sizes.take(np.fromiter(ids, np.intp, len(ids))).cumsum().data
@@ -62,7 +123,7 @@ class Vocab:
         return ids, [(bisect_right(ends, start), bisect_left(ends, end) + bool(end)) for start, end in spans]
 
     def _encode_broken(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
-        encoding = self._mending.encode_batch([text], add_special_tokens=False)[0]
+        encoding = self._break_tokenizer.encode_batch([text], add_special_tokens=False)[0]
         ids, offsets = encoding.ids, encoding.offsets
         for at in [at for at, id in enumerate(ids) if id in self._true_ids]:
             ids[at] = self._true_ids[ids[at]]
@@ -85,7 +146,7 @@ class Vocab:
         return b"".join(self.token_bytes(ids)).decode(errors="replace")
 
     def ensure_room(self, texts: Sequence[str], max_tokens: int) -> None:
-        """Refuse texts that cannot fit, having tokenised little more than would."""
+        """Refuse texts that hold more than `max_tokens`, without tokenising much more than that many."""
         if sum(map(len, texts)) <= max(CHUNK_CHARS, max_tokens * ROOMY_CHARS_PER_TOKEN):
             return
         at_least = 0
@@ -122,10 +183,10 @@ def _token_bytes(tokenizer: Tokenizer, added: dict[str, int]) -> list[bytes]:
     return table
 
 
-def _mending_tokenizer(tokenizer: Tokenizer, added: Iterable[AddedToken]) -> Tokenizer:
-    """A twin, sharing the model, that deletes each `BREAK` after it has looked for added tokens.
+def _break_tokenizer(tokenizer: Tokenizer, added: Iterable[AddedToken]) -> Tokenizer:
+    """A second tokenizer on the same model, which deletes each `BREAK` after it has looked for added tokens.
 
-    A broken spelling thus merges with its neighbours like any other text.
+    So a spelling with a `BREAK` in it is encoded together with its neighbours, like any other text.
     """
     twin = Tokenizer(tokenizer.model)
     steps = [normalizers.Replace(BREAK, ""), tokenizer.normalizer]
@@ -154,3 +215,68 @@ def _byte_spans(text: str, spans: Sequence[Span]) -> list[Span]:
     sizes = accumulate((len(text[start:end].encode()) for start, end in pairwise(points)), initial=0)
     at = dict(zip(points, sizes, strict=True))
     return [(at[start], at[end]) for start, end in spans]
+
+
+def _cached_encoder(
+    tokenizer: Tokenizer, added: dict[int, AddedToken], encode: Callable[[str], list[int]]
+) -> Callable[[str], list[int]] | None:
+    """A function that equals `encode`, at about a third of the CPU for ASCII text. None for other tokenizers.
+
+    The common byte-level tokenizers cut text into words with one pattern and encode each word alone, so a word's ids
+    can be cached. Most of the library's time goes to keeping offsets, which are not needed here.
+    """
+    number = ASCII_FORMS.get(_word_pattern(tokenizer, added.values()))
+    if number is None:
+        return None
+    words_of = re.compile(_PATTERN.format(**_ASCII, number=number), re.ASCII).findall
+    added_ids = {token.content: id for id, token in added.items()}
+    split = re.compile(f"({spelling_pattern(added_ids).pattern})").split
+    alphabet = _byte_alphabet()
+    tokenize, letters = tokenizer.model.tokenize, [alphabet.get(byte, byte) for byte in range(128)]
+    id_of = attrgetter("id")
+
+    @lru_cache(MAX_WORDS)
+    def word_ids(word: str) -> tuple[int, ...]:
+        return tuple(map(id_of, tokenize(word.translate(letters))))
+
+    def cached(text: str) -> list[int]:
+        ids: list[int] = []
+        for at, piece in enumerate(split(text)):
+            if at % 2:
+                ids.append(added_ids[piece])
+                continue
+            for block in _blocks(piece):
+                is_plain = block.isascii() and len(block) <= MAX_BLOCK_CHARS
+                if is_plain and max(map(len, words := words_of(block))) <= MAX_WORD_CHARS:
+                    ids += chain.from_iterable(map(word_ids, words))
+                else:
+                    ids += encode(block)
+        return ids
+
+    return cached
+
+
+def _blocks(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        cut = LINE_END.search(text, start + BLOCK_CHARS)
+        end = cut.end() if cut else len(text)
+        yield text[start:end]
+        start = end
+
+
+def _word_pattern(tokenizer: Tokenizer, added: Collection[AddedToken]) -> str:
+    """The tokenizer's pattern, if it does nothing else that could change ASCII text."""
+    if any(token.lstrip or token.rstrip or token.single_word or token.normalized for token in added):
+        return ""
+    if repr(tokenizer.normalizer) not in ("None", "NFC()") or getattr(tokenizer.model, "dropout", True):
+        return ""
+    match tokenizer.pre_tokenizer and msgspec.json.decode(tokenizer.pre_tokenizer.__getstate__()):
+        case {
+            "pretokenizers": [
+                {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False},
+                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
+            ]
+        }:
+            return pattern
+    return ""

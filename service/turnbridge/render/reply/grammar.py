@@ -8,8 +8,8 @@ import msgspec
 
 from turnbridge.errors import InvalidRequest
 from turnbridge.render.profile import CallSyntax
-from turnbridge.render.replies import ReplyFormat, is_markup
-from turnbridge.render.shield import spelling_pattern
+from turnbridge.render.reply.syntax import ReplySyntax
+from turnbridge.render.vocab import is_markup, spelling_pattern
 from turnbridge.wire.sampling import StructuredOutputs
 
 Format = dict[str, Any]
@@ -19,7 +19,7 @@ MAX_WHITESPACE = 8
 
 
 class CallGrammar:
-    def __init__(self, syntax: CallSyntax | None, replies: ReplyFormat, added: dict[str, int], template: str) -> None:
+    def __init__(self, syntax: CallSyntax | None, replies: ReplySyntax, added: dict[str, int], template: str) -> None:
         self._syntax = syntax
         self._added = added
         self._markup = re.compile(f"({spelling_pattern([token for token in added if is_markup(token)]).pattern})")

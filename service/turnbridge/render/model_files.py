@@ -26,7 +26,7 @@ FILES = [
 SUB_CONFIGS = ("thinker_config", "text_config", "llm_config")
 
 
-class Checkpoint(Struct, frozen=True):
+class ModelFiles(Struct, frozen=True):
     tokenizer: Tokenizer
     named_tokens: dict[str, str]
     """`bos_token` and the like, which templates read as variables."""
@@ -58,7 +58,7 @@ def read_template(path: Path) -> str:
     return template
 
 
-def load_checkpoint(model: str) -> Checkpoint:
+def load_model_files(model: str) -> ModelFiles:
     folder = _folder(model)
     config = _read_json(folder / "config.json")
     try:
@@ -75,7 +75,7 @@ def load_checkpoint(model: str) -> Checkpoint:
         template = _read_json(folder / "chat_template.json").get("chat_template", template)
     generation = _read_json(folder / "generation_config.json")
     eos = [generation.get("eos_token_id", config_value(config, "eos_token_id")), tokenizer.eos_token_id]
-    return Checkpoint(
+    return ModelFiles(
         tokenizer=backend,
         named_tokens=dict(tokenizer.special_tokens_map),
         config=config,

@@ -10,12 +10,36 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from turnbridge.chat import Call, Message, Role, Setup
 from turnbridge.errors import InvalidRequest
-from turnbridge.render.markers import BREAK
+from turnbridge.render.vocab import BREAK, random_marker
 
-Entry = dict[str, Any]
+MessageDict = dict[str, Any]
 """A message as a template reads it."""
 
 SHORT_ID_LENGTH = 9
+
+REPLY = random_marker()
+"""Stands for the parent turn's reply."""
+LABEL = random_marker()
+"""Starts the labels that are put on both sides of a message's text to find it in the output."""
+FIRST, SECOND, THIRD = (f"{LABEL}{n}" for n in range(3))
+"""Texts to look for in the output of a trial render."""
+
+
+def sample_tool(name: str) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"query": {"type": "string", "description": "What to find."}}}
+    return {"type": "function", "function": {"name": name, "description": "Looks it up.", "parameters": parameters}}
+
+
+def sample_call(query: str, id: str = "call_0", name: str = "search") -> Call:
+    return Call(id, name, f'{{"query": "{query}"}}')
+
+
+# The pieces of the short conversations that test a template, and that stand in for a history.
+TOOL = sample_tool("search")
+USER = Message("user", ("Hello.",))
+ANSWER = Message("assistant", ("Hi.",))
+CALLING = Message("assistant", calls=(sample_call("it"),))
+RESULT = Message("tool", ("Found.",), call_id="call_0")
 
 
 class TemplateFailure(Exception):
@@ -26,7 +50,7 @@ class Template(Struct, frozen=True):
     source: str
     named_tokens: dict[str, str]
 
-    def render(self, entries: list[Entry], setup: Setup, *, generation_prompt: bool = True) -> str:
+    def render(self, entries: list[MessageDict], setup: Setup, *, generation_prompt: bool = True) -> str:
         variables: dict[str, Any] = self.named_tokens | setup.template_kwargs
         try:
             texts: Any = render_jinja_template(
@@ -40,7 +64,7 @@ class Template(Struct, frozen=True):
             raise TemplateFailure(str(error).replace(BREAK, "")[:500]) from error
         return str(texts[0][0])
 
-    def attempt(self, entries: list[Entry], setup: Setup, *, generation_prompt: bool = True) -> str:
+    def try_render(self, entries: list[MessageDict], setup: Setup, *, generation_prompt: bool = True) -> str:
         """The text, or nothing if the template raises."""
         try:
             return self.render(entries, setup, generation_prompt=generation_prompt)
@@ -48,7 +72,7 @@ class Template(Struct, frozen=True):
             return ""
 
 
-class Form(Struct, frozen=True):
+class MessageFormat(Struct, frozen=True):
     """How one template wants its messages."""
 
     string_roles: frozenset[Role] = frozenset()
@@ -62,11 +86,11 @@ class Form(Struct, frozen=True):
         digest = hashlib.sha256(seed.encode()).hexdigest()
         return digest[:SHORT_ID_LENGTH] if self.short_ids else f"call_{digest[:24]}"
 
-    def entries(self, messages: Iterable[Message], open_calls: Sequence[Call] = ()) -> list[Entry]:
+    def entries(self, messages: Iterable[Message], open_calls: Sequence[Call] = ()) -> list[MessageDict]:
         """`open_calls` are those of the reply that the messages follow."""
         entries, unanswered = [], list(open_calls)
         for message in messages:
-            entry: Entry = {"role": message.role, "content": self._content(message)}
+            entry: MessageDict = {"role": message.role, "content": self._content(message)}
             if message.name:
                 entry["name"] = message.name
             if message.reasoning:
@@ -87,7 +111,7 @@ class Form(Struct, frozen=True):
             return "\n".join(texts)  # as vLLM joins them
         return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]
 
-    def _answered(self, result: Message, unanswered: list[Call]) -> Entry:
+    def _answered(self, result: Message, unanswered: list[Call]) -> MessageDict:
         """Take the call that a result answers off the list. A result with no id answers the first."""
         call = next((call for call in unanswered if not result.call_id or call.id == result.call_id), None)
         if call is None:
@@ -99,7 +123,7 @@ class Form(Struct, frozen=True):
         fits = not self.short_ids or (len(id) == SHORT_ID_LENGTH and id.isalnum())
         return id if fits else self.new_call_id(id)
 
-    def _call(self, call: Call, origin: str) -> Entry:
+    def _call(self, call: Call, origin: str) -> MessageDict:
         function = {"name": call.name, "arguments": self._arguments(call, origin)}
         return {"id": self._id(call.id), "type": "function", "function": function}
 

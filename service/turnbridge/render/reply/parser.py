@@ -1,21 +1,117 @@
-"""Sort a reply's text into content, reasoning and tool calls as it arrives.
+"""Sampled token ids to a reply, whole or as they stream.
 
 transformers' own parser cannot go on after a malformed call, and does not say whether a call was closed.
 """
 
+import codecs
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import regex
+from msgspec import structs
 
-from turnbridge.chat import Call
-from turnbridge.render.calls import MalformedCall, read_calls
-from turnbridge.render.replies import Delimiter, Region, ReplyFormat
-from turnbridge.render.types import TextDelta
+from turnbridge.chat import Call, Setup
+from turnbridge.render.reply.calls import MalformedCall, read_calls
+from turnbridge.render.reply.syntax import Delimiter, Region, ReplySyntax
+from turnbridge.render.types import Reply, Tail, TextDelta
+from turnbridge.render.vocab import Vocab
 from turnbridge.wire.tokens import ToolCallError
 
 
-class Prose:
-    """Text that grows. Whitespace beside markup belongs to the markup, unless it parts two runs of text."""
+class ReplyParser:
+    """The deltas joined are the reply, and neither depends on how the ids were split.
+
+    Only the engine's stop reason says whether the last token or a stop string ended the reply, so both are held back.
+    """
+
+    def __init__(
+        self,
+        vocab: Vocab,
+        syntax: ReplySyntax,
+        stop_ids: Collection[int],
+        setup: Setup,
+        tail: Tail,
+        stops: Sequence[str],
+    ) -> None:
+        self._vocab = vocab
+        self._markup_ids = syntax.markup_ids
+        self._stop_ids = stop_ids
+        self._stops = stops
+        self._carry = tail.carry
+        self._scanner = Scanner(syntax, setup.tools, tail.in_reasoning)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._last: list[int] = []
+        self._held = ""
+        self._num_chars = 0
+
+    def feed(self, token_ids: list[int]) -> TextDelta:
+        ids = self._last + token_ids
+        self._last = ids[-1:]
+        text = self._held + self._decode(ids[:-1])
+        free = min((_stop_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[free:]
+        return self._scanner.feed(text[:free])
+
+    def finish(self, stop_reason: int | str | None, cut: bool) -> tuple[Reply, TextDelta]:
+        last = self._last[0] if self._last else None
+        closed = last in self._stop_ids
+        if closed or (not cut and last is not None and last == stop_reason):
+            text = self._held + self._flush()
+            end = len(text)
+            text += self._decode(self._last)
+        else:
+            text = self._held + self._decode(self._last) + self._flush()
+            end = len(text)
+        if isinstance(stop_reason, str) and stop_reason in self._stops:
+            # The engine stops at the first one that the last token completes. It can have run past earlier ones.
+            at = text.find(stop_reason, max(0, len(self._held) - len(stop_reason) + 1))
+            at = at if at >= 0 else text.rfind(stop_reason)
+            if 0 <= at < end:
+                text, end = text[: at + len(stop_reason)], at
+
+        scanner = self._scanner
+        delta = scanner.finish(text[:end], text[end:])
+        carry = structs.replace(self._carry, stop_token=last if closed else None)
+        reply = Reply(
+            scanner.content.text, scanner.reasoning.text or None, tuple(scanner.calls), tuple(scanner.errors), carry
+        )
+        return reply, delta
+
+    def _decode(self, ids: list[int]) -> str:
+        """Decode, and tell the scanner where markup tokens stand."""
+        pieces = self._vocab.token_bytes(ids)
+        if self._markup_ids.keys().isdisjoint(ids):
+            return self._text(pieces)
+        texts, start = [], 0
+        for at in [at for at, id in enumerate(ids) if id in self._markup_ids]:
+            texts.append(self._text(pieces[start : at + 1]))
+            self._scanner.markup_at.add(self._num_chars - len(self._markup_ids[ids[at]]))
+            start = at + 1
+        return "".join(texts) + self._text(pieces[start:])
+
+    def _text(self, pieces: list[bytes], final: bool = False) -> str:
+        text = self._utf8.decode(b"".join(pieces), final)
+        self._num_chars += len(text)
+        return text
+
+    def _flush(self) -> str:
+        return self._text([], final=True)
+
+
+def _stop_start(text: str, stop: str) -> int:
+    """Where the last `stop` starts, or else where one could be starting at the end of the text."""
+    if (at := text.rfind(stop)) >= 0:
+        return at
+    at = max(0, len(text) - len(stop) + 1)
+    while (at := text.find(stop[:1], at)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)
+
+
+class TextBuffer:
+    """Text that grows. Whitespace beside markup belongs to the markup, unless it separates two runs of text."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
@@ -55,16 +151,18 @@ class Prose:
 
 
 class Scanner:
-    def __init__(self, format: ReplyFormat, tools: list[dict[str, Any]], in_reasoning: bool) -> None:
-        self.content, self.reasoning = Prose(), Prose()
+    """Sorts a reply's text into content, reasoning and tool calls as it arrives."""
+
+    def __init__(self, syntax: ReplySyntax, tools: list[dict[str, Any]], in_reasoning: bool) -> None:
+        self.content, self.reasoning = TextBuffer(), TextBuffer()
         self.calls: list[Call] = []
         self.errors: list[ToolCallError] = []
         self.markup_at: set[int] = set()
         """Where in the text a markup token was sampled as itself."""
-        self._format = format
+        self._syntax = syntax
         self._tools = tools
-        self._openable = format.regions if tools else format.text_regions
-        self._region = format.reasoning if in_reasoning and format.reasoning else format.outside
+        self._openable = syntax.regions if tools else syntax.text_regions
+        self._region = syntax.reasoning if in_reasoning and syntax.reasoning else syntax.outside
         self._opening: regex.Match[str] | None = None
         self._text = ""
         self._done = 0
@@ -118,7 +216,7 @@ class Scanner:
 
     def _watched(self) -> list[tuple[Delimiter, Region]]:
         """The delimiters that can come next, and the region that each leads to."""
-        outside = self._format.outside
+        outside = self._syntax.outside
         watched = [(self._region.close, outside)] if self._region.close else []
         if self._region is outside:
             watched += [(region.open, region) for region in self._openable if region.open]
@@ -131,9 +229,9 @@ class Scanner:
     def _find(self, delimiter: Delimiter) -> regex.Match[str] | None:
         start = self._done
         while start <= len(self._text) and (match := delimiter.pattern.search(self._text, start)):
-            spelled = self._format.markup.finditer(self._text, *match.span())
-            # An empty match may not undo the one before it, or the scan would never move on.
-            stuck = self._region is self._format.outside and self._opening and self._opening.end() == match.end()
+            spelled = self._syntax.markup.finditer(self._text, *match.span())
+            # A region that opened and closed on empty matches must not open there again, or the scan would loop.
+            stuck = self._region is self._syntax.outside and self._opening and self._opening.end() == match.end()
             if not stuck and all(token.start() in self.markup_at for token in spelled):
                 return match
             start = match.start() + 1
@@ -141,8 +239,8 @@ class Scanner:
 
     def _pass(self, end: int) -> None:
         if self._region.kind != "calls":
-            prose = self.reasoning if self._region.kind == "reasoning" else self.content
-            prose.add(self._slice(self._done, end))
+            buffer = self.reasoning if self._region.kind == "reasoning" else self.content
+            buffer.add(self._slice(self._done, end))
         self._done = end
 
     def _slice(self, start: int, end: int) -> str:
@@ -172,7 +270,7 @@ class Scanner:
     def _report_stray_openers(self) -> None:
         """A call can be so malformed that no region opens."""
         if self._tools and not self.errors:
-            for opener in self._format.call_openers:
+            for opener in self._syntax.call_openers:
                 if opener in self.content.text and any(self._text.startswith(opener, at) for at in self.markup_at):
                     self.errors.append(ToolCallError("malformed", f"No tool call follows {opener}."))
                     return

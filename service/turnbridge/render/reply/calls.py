@@ -9,7 +9,7 @@ import regex
 from transformers.utils.chat_parsing.content_parsers import process_field
 
 from turnbridge.chat import Call
-from turnbridge.render.replies import Region
+from turnbridge.render.reply.syntax import Region
 from turnbridge.wire.tokens import ToolCallError
 
 JSON_TYPES = {

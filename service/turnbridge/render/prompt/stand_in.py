@@ -1,4 +1,4 @@
-"""The text that follows a reply, without the history before it.
+"""Render the text that follows a reply, at a cost that does not grow with the history.
 
 A short conversation stands in for the history. It ends in a marked reply, and the tail is what follows the mark.
 """
@@ -11,18 +11,32 @@ import msgspec
 from msgspec import Struct, structs
 
 from turnbridge.chat import Attachment, Message, Modality, Setup
-from turnbridge.render.markers import BODY, REPLY
-from turnbridge.render.probe import ANSWER, CALLING, FIRST, RESULT, USER, Abilities, call, tool
-from turnbridge.render.shield import Shield, spelling_pattern
-from turnbridge.render.template import Entry, Template, TemplateFailure
+from turnbridge.render.prompt.abilities import Abilities
+from turnbridge.render.prompt.escape import Escaper
+from turnbridge.render.prompt.template import (
+    ANSWER,
+    CALLING,
+    FIRST,
+    LABEL,
+    REPLY,
+    RESULT,
+    TOOL,
+    USER,
+    MessageDict,
+    Template,
+    TemplateFailure,
+    sample_call,
+    sample_tool,
+)
 from turnbridge.render.types import Carry, Previous
+from turnbridge.render.vocab import spelling_pattern
 
 SWITCH = re.compile(r"""["']([^"'\s]+)["'] +(?:not +)?in """)
 """A string that a template looks for."""
 
 
-class Memory(Struct, frozen=True):
-    """What a template's text for a tail depends on, under one set of `template_kwargs`."""
+class Dependencies(Struct, frozen=True):
+    """Which facts about the history change a tail's text, under one set of `template_kwargs`."""
 
     tool_list: bool
     tool_presence: bool
@@ -30,62 +44,62 @@ class Memory(Struct, frozen=True):
     earlier_results: bool
 
 
-class Frame(Struct, frozen=True):
-    """What a tail is rendered with: the stand-in history, which is empty at a root, and a shielded setup."""
+class Context(Struct, frozen=True):
+    """What a tail is rendered with: the stand-in history, which is empty at a root, and an escaped setup."""
 
-    entries: list[Entry]
+    entries: list[MessageDict]
     setup: Setup
     previous: Previous | None
 
 
-class Bridge:
-    def __init__(self, template: Template, abilities: Abilities, closes: Collection[str], shield: Shield) -> None:
+class StandInHistory:
+    def __init__(self, template: Template, abilities: Abilities, closes: Collection[str], escaper: Escaper) -> None:
         self._template = template
         self._abilities = abilities
-        self._form = abilities.form
-        self._shield = shield
+        self._format = abilities.format
+        self._escaper = escaper
         self._close = spelling_pattern(closes)
-        self._memory = lru_cache(maxsize=64)(self._probe_memory)
+        self._dependencies = lru_cache(maxsize=64)(self._probe_dependencies)
         after = self._after([USER], ANSWER, [USER], Setup())
         close = self._close.search(after)
         self._plain_close = after[: close.end()] if close else ""
         self.switches = self._probe_switches()
 
-    def frame(self, setup: Setup, messages: Sequence[Message], previous: Previous | None) -> Frame:
-        kwargs = self._shield.value(setup.template_kwargs)
+    def context(self, setup: Setup, messages: Sequence[Message], previous: Previous | None) -> Context:
+        kwargs = self._escaper.value(setup.template_kwargs)
         if previous is None:
-            return Frame([], Setup(self._shield.value(setup.tools, keys_are_tags=True), kwargs), None)
-        memory, carry = self._memory(msgspec.json.encode(kwargs)), previous.carry
+            return Context([], Setup(self._escaper.value(setup.tools, keys_are_tags=True), kwargs), None)
+        needs, carry = self._dependencies(msgspec.json.encode(kwargs)), previous.carry
         # Several templates print the tools again with a later system message, or let them change an assistant's.
-        if memory.tool_list or any(message.role in ("system", "assistant") for message in messages):
-            tools = self._shield.value(setup.tools, keys_are_tags=True)
+        if needs.tool_list or any(message.role in ("system", "assistant") for message in messages):
+            tools = self._escaper.value(setup.tools, keys_are_tags=True)
         else:
-            tools = [tool("search")] if memory.tool_presence and setup.tools else []
+            tools = [TOOL] if needs.tool_presence and setup.tools else []
 
         history = [Message("system", (" ".join(carry.switches),))] if carry.switches else []
-        counted = memory.media_count and any(True for message in messages for _ in message.attachments)
+        counted = needs.media_count and any(True for message in messages for _ in message.attachments)
         history.append(_user_with(carry.media) if counted else USER)
-        if memory.earlier_results and carry.has_results:
+        if needs.earlier_results and carry.has_results:
             history += [CALLING, RESULT]
-        entries = self._form.entries([*history, self._stand_in(previous.reply)])
-        entries[-1] = self._shield.value(entries[-1])
-        return Frame(entries, Setup(tools, kwargs), previous)
+        entries = self._format.entries([*history, self._stand_in(previous.reply)])
+        entries[-1] = self._escaper.value(entries[-1])
+        return Context(entries, Setup(tools, kwargs), previous)
 
-    def text(self, frame: Frame, entries: list[Entry]) -> str:
-        """The tail's text, from the part of the reply's close that was not sampled."""
-        text = self._template.render(frame.entries + entries, frame.setup)
-        if frame.previous is None:
+    def text(self, context: Context, entries: list[MessageDict]) -> str:
+        """The tail's text. It starts with whatever closes the parent's reply and was not sampled."""
+        text = self._template.render(context.entries + entries, context.setup)
+        if context.previous is None:
             return text
         _, found, after = text.rpartition(REPLY)
         if not found:
             raise TemplateFailure("it leaves out the reply that these messages follow")
-        stopped = frame.previous.carry.stop_token is not None
-        if not self._marks_calls(frame.previous.reply):
+        stopped = context.previous.carry.stop_token is not None
+        if not self._marks_calls(context.previous.reply):
             if entries[0]["role"] == "assistant" and not after.startswith(self._plain_close):
                 raise TemplateFailure("it does not close a reply that another assistant message follows")
             return after.removeprefix(self._plain_close) if stopped else after
         close = self._close.search(after)
-        if close is None or BODY in after[: close.start()]:
+        if close is None or LABEL in after[: close.start()]:
             raise TemplateFailure("it does not close the tool call that these messages follow")
         return after[close.end() if stopped else close.start() :]
 
@@ -114,17 +128,17 @@ class Bridge:
         expected = sum(bool(message.reasoning) for message in history)
         if not expected:
             return False
-        brief = Setup([tool("search")] if setup.tools else [], setup.template_kwargs)
-        text = self._template.attempt(self._form.entries([*history, *messages]), brief)
+        brief = Setup([TOOL] if setup.tools else [], setup.template_kwargs)
+        text = self._template.try_render(self._format.entries([*history, *messages]), brief)
         return bool(text) and text.count(FIRST) < expected
 
     def agrees(self, history: list[Message], tail: list[Message], setup: Setup) -> bool:
         """Whether the bridged tail is how the whole conversation ends, from the last reply's close on."""
         *earlier, reply = history
         previous = Previous(reply, self.carry(earlier, None, False))
-        whole = self._template.attempt(self._form.entries(history + tail), setup)
+        whole = self._template.try_render(self._format.entries(history + tail), setup)
         try:
-            text = self.text(self.frame(setup, tail, previous), self._form.entries(tail, reply.calls))
+            text = self.text(self.context(setup, tail, previous), self._format.entries(tail, reply.calls))
         except TemplateFailure:
             return False
         return whole.endswith(text) and self._close.search(text) is not None
@@ -133,25 +147,25 @@ class Bridge:
         return bool(reply.calls) and self._abilities.max_calls != 0
 
     def _stand_in(self, reply: Message) -> Message:
-        """The reply's calls keep their names and ids, which templates look up to print the results."""
-        calls = tuple(structs.replace(call(REPLY, each.id), name=each.name) for each in reply.calls)
+        """A reply that holds the mark. Its calls keep their names and ids, which templates use to print results."""
+        calls = tuple(sample_call(REPLY, each.id, each.name) for each in reply.calls)
         if self._marks_calls(reply):
             return Message("assistant", calls=calls[: self._abilities.max_calls])
         return Message("assistant", (REPLY,))
 
     def _after(self, history: list[Message], reply: Message, tail: list[Message], setup: Setup) -> str:
-        entries = self._form.entries([*history, self._stand_in(reply), *tail])
-        return self._template.attempt(entries, setup).rpartition(REPLY)[2]
+        entries = self._format.entries([*history, self._stand_in(reply), *tail])
+        return self._template.try_render(entries, setup).rpartition(REPLY)[2]
 
-    def _probe_memory(self, kwargs: bytes) -> Memory:
+    def _probe_dependencies(self, kwargs: bytes) -> Dependencies:
         def tails(history: list[Message], *names: str) -> list[str]:
-            setup = Setup([tool(name) for name in names], msgspec.json.decode(kwargs))
+            setup = Setup([sample_tool(name) for name in names], msgspec.json.decode(kwargs))
             user = _user_with(one_of_each)
             return [self._after(history, ANSWER, [user], setup), self._after(history, CALLING, [RESULT], setup)]
 
         one_of_each = {modality: 1 for role, modality in self._abilities.media if role == "user"}
         bare, with_tool = tails([USER]), tails([USER], "search")
-        return Memory(
+        return Dependencies(
             tool_list=with_tool != tails([USER], "other", "another"),
             tool_presence=with_tool != bare,
             media_count=tails([_user_with(one_of_each)]) != bare,

@@ -1,32 +1,12 @@
 """Text stays text: break the spelling of each control token in what a caller wrote."""
 
-import re
 from collections.abc import Collection
-from itertools import groupby
 from typing import Any
 
-from turnbridge.render.markers import BREAK
+from turnbridge.render.vocab import BREAK, spelling_pattern
 
 
-def spelling_pattern(spellings: Collection[str], *, unfinished: bool = False) -> re.Pattern[str]:
-    """Match the longest of `spellings`, and with `unfinished` also the start of one at the end of the text.
-
-    The pattern is a trie, because some tokenizers have thousands of special tokens.
-    """
-
-    def branches(words: list[str], at_root: bool) -> str:
-        options = [
-            re.escape(first) + (branches([word[1:] for word in group], False) if first else "")
-            for first, group in groupby(words, lambda word: word[:1])
-        ]
-        if unfinished and not at_root:
-            options.append(r"\s*\Z")
-        return options[0] if len(options) == 1 else f"(?:{'|'.join(options)})"
-
-    return re.compile(branches(sorted(spellings, reverse=True), True) if spellings else "(?!)")
-
-
-class Shield:
+class Escaper:
     """Keeps a set of added tokens out of caller text.
 
     A spelling that the text leaves unfinished is broken too, since the next part or the template could finish it.
@@ -44,7 +24,7 @@ class Shield:
         return BREAK.join([*pieces, text[done:]]) if pieces else text
 
     def value(self, value: Any, *, keys_are_tags: bool = False) -> Any:
-        """Shield every string in a JSON value. Some templates print a schema's keys as `<key>`."""
+        """Escaper every string in a JSON value. Some templates print a schema's keys as `<key>`."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""The form of a model's replies, compiled from a transformers `response_template`."""
+"""The tags that divide a model's replies into reasoning, content and calls, from a `response_template`."""
 
 from collections.abc import Collection
 from typing import Any, Literal
@@ -8,7 +8,7 @@ from msgspec import Struct
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template
 
 from turnbridge.errors import StartupError
-from turnbridge.render.shield import spelling_pattern
+from turnbridge.render.vocab import is_markup, spelling_pattern
 
 Kind = Literal["content", "reasoning", "calls"]
 KINDS: dict[str, Kind] = {
@@ -23,7 +23,7 @@ THINK_TAGS = (regex.compile("<think>"), regex.compile("</think>"))
 class Delimiter(Struct, frozen=True, eq=False):
     pattern: regex.Pattern[str]
     unsettled: regex.Pattern[str]
-    """Never matches in full. Its partial match is the first place where more text could change the outcome."""
+    """Matches only partially, at the first place where a match of `pattern` could still begin or grow."""
 
     @classmethod
     def of(cls, pattern: regex.Pattern[str]) -> "Delimiter":
@@ -38,7 +38,7 @@ class Region(Struct, frozen=True):
     field: ResponseTemplateField | None = None
 
 
-class ReplyFormat:
+class ReplySyntax:
     def __init__(self, response_template: dict[str, Any], added: dict[str, int], call_openers: Collection[str]) -> None:
         regions = [_region(field) for field in _fields(response_template)]
         self.outside = next((region for region in regions if region.open is None), Region("content", None, None))
@@ -62,15 +62,17 @@ class ReplyFormat:
             return field.open_literals[0], field.close_literals[0]
         return None
 
-    def opens_reasoning(self, generation_prompt: str) -> bool:
-        if self.reasoning is None or self.reasoning.open is None:
-            return False
-        ends = [match.end() for match in self.reasoning.open.pattern.finditer(generation_prompt)]
-        close = self.reasoning.close
-        return bool(ends) and not (close and close.pattern.search(generation_prompt, ends[-1]))
+    @property
+    def open_reasoning(self) -> regex.Pattern[str]:
+        """Matches in a text that opens reasoning and does not close it."""
+        own = self.reasoning
+        open, close = (
+            tag.pattern.pattern if tag else "(?!)" for tag in ((own.open, own.close) if own else (None, None))
+        )
+        return regex.compile(f"(?:{open})(?!.*?(?:{close}))", regex.DOTALL)
 
     def split_reasoning(self, text: str) -> tuple[str | None, str]:
-        """Reasoning counts at the start only. Its opening tag is missing if the prompt held it."""
+        """Split reasoning off the start of a caller's text. Its opening tag is missing if the prompt held it."""
         own = self.reasoning
         tags = [(own.open.pattern, own.close.pattern)] if own and own.open and own.close else []
         for open, close in [*tags, THINK_TAGS]:
@@ -80,11 +82,6 @@ class ReplyFormat:
                 reasoning = text[opened.end() if opened else 0 : closed.start() if closed else None]
                 return reasoning.strip() or None, text[closed.end() :].lstrip() if closed else ""
         return None, text
-
-
-def is_markup(token: str) -> bool:
-    """Some tokenizers also add runs of whitespace and plain words."""
-    return len(token) > 1 and not all(char.isalnum() or char.isspace() or char == "▁" for char in token)
 
 
 def _fields(response_template: dict[str, Any]) -> list[ResponseTemplateField]:

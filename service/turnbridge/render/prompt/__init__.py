@@ -1,0 +1,1 @@
+"""From messages to prompt tokens, through the model's chat template. Start at `tail.py`."""

@@ -1,0 +1,1 @@
+"""From sampled tokens to a message, and the grammars that constrain them. Start at `parser.py`."""
