@@ -66,7 +66,7 @@ def parse(renderer, ids, setup=WITH_TOOLS, tail=None, stops=(), stop_reason=None
 
 def after(renderer, setup, tail, reply, cut=False):
     """The turn that `tail` and `reply` make, as the next tail's parent."""
-    ids = renderer.encode("...") + ([] if cut else renderer.stop_token_ids[:1])
+    ids = renderer.encode("</think>" * tail.in_reasoning + "...") + ([] if cut else renderer.stop_token_ids[:1])
     return Previous(reply, parse(renderer, ids, setup, tail, cut=cut).carry)
 
 

@@ -7,7 +7,10 @@ from turnbridge.render.profile import shipped_profiles
 
 @pytest.mark.parametrize("name", conformance.names())
 def test_template_is_bridged_exactly_or_rightly_refused(name):
-    assert conformance.row(name)["template"] == name  # the suite asserts as it goes
+    """The conversations assert as they are played, and the results must be those that the docs give."""
+    cells = " | ".join(list(conformance.row(name).values())[1:])
+    rows = [line[2:-2].partition(" | ") for line in conformance.DOC.read_text().splitlines()]
+    assert [rest for names, _, rest in rows if name in names.split(", ")] == [cells]
 
 
 def test_the_suite_has_every_public_template():

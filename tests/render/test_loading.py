@@ -117,6 +117,7 @@ def test_a_role_that_fails_the_self_check_is_refused(tmp_path):
         ('extends = ["hermez"]', "hermes"),
         ('chat_template = "gone.jinja"', "gone.jinja"),
         ('[response_template.fields.tool_calls]\nopen_pattern = "("', "response_template"),
+        ('stray_call = "("', "stray_call"),
         ('[response_template]\nfields = "x"', "profile"),
     ],
 )

@@ -13,6 +13,7 @@ from tests.render import conformance
 from tests.render.chats import ROOM, WITH_TOOLS, parse, tool, user
 from tests.render.checkpoints import GRANITE, SMOLVLM, renderer
 from tests.render.conformance import public
+from tests.render.damage import calls
 from turnbridge.chat import Setup
 
 CALL = '<tool_call>\n{"name": "lookup", "arguments": {"code": "a"}}\n</tool_call>'
@@ -28,10 +29,6 @@ def read(bridge, text, *, stopped=True, **options):
     reply = parse(bridge, ids, **options)
     assert reply == parse(bridge, ids, sizes=[1] * len(ids), **options)
     return reply
-
-
-def calls(reply):
-    return [(each.name, json.loads(each.arguments)) for each in reply.calls]
 
 
 def kinds(reply):
@@ -135,6 +132,11 @@ def test_markup_spelled_in_ordinary_tokens_is_text():
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "007", "007"),
         ({"enum": ["1", "2"]}, " 1", "1"),
+        ({"const": "2"}, "2", "2"),
+        ({"const": 2}, "2", 2),
+        ({"oneOf": [{"const": "2"}, {"const": 3}]}, "2", "2"),
+        ({"enum": ["true", False]}, "true", "true"),
+        ({"pattern": "^[0-9]+$"}, "2", "2"),
         ({"$ref": "#/properties/number"}, "5", 5),
         ({"$ref": "#/properties/value"}, "1,2", "1,2"),
     ],
@@ -143,6 +145,20 @@ def test_types_follow_the_schema(schema, written, value):
     setup = Setup([tool("f", value=schema, number={"type": "integer"})])
     text = f"<tool_call>\n<function=f>\n<parameter=value>\n{written}\n</parameter>\n</function>\n</tool_call>"
     assert read(public("qwen3_coder"), text, setup=setup).calls[0].arguments == json.dumps({"value": value})
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"additionalProperties": {"type": "string"}},
+        {"anyOf": [{"properties": {"value": {"type": "string"}}}]},
+        {"$ref": "#/$defs/all", "$defs": {"all": {"properties": {"value": {"const": "2"}}}}},
+    ],
+)
+def test_a_type_is_found_wherever_the_schema_gives_it(parameters):
+    setup = Setup([{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+    text = "<tool_call>\n<function=f>\n<parameter=value>\n2\n</parameter>\n</function>\n</tool_call>"
+    assert calls(read(public("qwen3_coder"), text, setup=setup)) == [("f", {"value": "2"})]
 
 
 @pytest.mark.parametrize(

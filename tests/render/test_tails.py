@@ -19,6 +19,7 @@ from tests.render.chats import (
     after,
     assistant,
     call,
+    parse,
     result,
     system,
     tool,
@@ -69,6 +70,46 @@ def test_the_close_is_owed_in_part_after_a_stop_and_whole_after_a_cut():
     for reply in (assistant("Yes"), assistant(calls=[LOOKUP])):
         assert bridge.decode(following(bridge, reply, user("More")).token_ids) == rest
         assert bridge.decode(following(bridge, reply, user("More"), cut=True).token_ids) == "<|im_end|>" + rest
+
+
+@pytest.mark.parametrize(
+    ("name", "sampled", "closing"),
+    [
+        ("qwen3", "<think>\nHm", "\n</think>\n\n<|im_end|>"),
+        ("qwen3_8", "Hm", "\n</think>\n\n<|im_end|>"),
+        ("qwen3_vl", "<think>Hm", "</think><|im_end|>"),
+        ("glm5", "Hm", "</think><|user|>"),
+        ("deepseekv4_1_flash", "<think>Hm", "</think><｜end▁of▁sentence｜>"),
+        ("gemma4_v10", "<|channel>thought\nHm", "\n<channel|><turn|>"),
+        ("mistral_large_4", "[THINK]Hm", "[/THINK]</s>"),
+        ("gptoss", "<|channel|>analysis<|message|>Hm", "<|end|><|start|>assistant<|channel|>final<|message|><|end|>"),
+        ("muse_spark", " to=self<|message|>Hm", "<|eom|><|start|>assistant to=user<|message|><|eot|>"),
+        ("inkling", "<|content_thinking|>Hm", "<|end_message|><|message_model|><|content_text|><|end_message|>"),
+    ],
+)
+@pytest.mark.parametrize("ending", [{"cut": True}, {"stops": ["m"], "stop_reason": "m"}], ids=["length", "stop"])
+def test_reasoning_that_was_cut_is_closed_by_the_next_tail(name, sampled, closing, ending):
+    bridge = public(name)
+    reply = parse(bridge, bridge.encode(sampled), PLAIN, **ending)
+    previous = Previous(assistant(reasoning=reply.reasoning), reply.carry)
+    tail = bridge.render(PLAIN, [user("More")], previous, max_tokens=ROOM)
+    assert tail.token_ids[: len(bridge.encode(closing))] == bridge.encode(closing)
+    assert (content(bridge, tail), tail.carry.open_reasoning) == (["More"], False)
+
+
+@pytest.mark.parametrize(
+    ("sampled", "ending"),
+    [
+        ("<think>Hm</think>So", {"cut": True}),
+        ("<think>Hm</think>", {"stops": ["</think>"], "stop_reason": "</think>"}),
+        ("<think>Hm</think>", {"stops": ["</th"], "stop_reason": "</th"}),
+        ("<think>Hm<|im_end|>", {}),
+    ],
+)
+def test_reasoning_is_not_closed_twice_or_after_the_turns_end(sampled, ending):
+    bridge = public("qwen3")
+    previous = Previous(assistant("So"), parse(bridge, bridge.encode(sampled), PLAIN, **ending).carry)
+    assert "</think>" not in bridge.decode(bridge.render(PLAIN, [user("a")], previous, max_tokens=ROOM).token_ids)
 
 
 def test_media_keeps_its_order_with_the_text_between():

@@ -73,6 +73,10 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     media: dict[Modality, MediaTokens] = {}
     response_template: dict[str, Any] = {}
     call_openers: list[str] = []
+    stray_call: str | None = None
+    """A pattern for the remains of a call that lost its opening tag."""
+    call_separator: str | None = None
+    """A pattern for what stands between two calls inside one pair of tags."""
     call_syntax: CallSyntax | None = None
 
     def over(self, base: "Profile") -> "Profile":

@@ -13,7 +13,7 @@ from turnbridge.chat import MM_TOKEN_TYPES, Message, Setup
 from turnbridge.errors import StartupError
 from turnbridge.render.model_files import ModelFiles, load_model_files
 from turnbridge.render.profile import choose_profile, has_encoder
-from turnbridge.render.prompt.abilities import ROLES, check_setup, find_turn_end, probe
+from turnbridge.render.prompt.abilities import ROLES, check_setup, find_reasoning_close, find_turn_end, probe
 from turnbridge.render.prompt.escape import Escaper
 from turnbridge.render.prompt.stand_in import StandInHistory
 from turnbridge.render.prompt.tail import TailWriter
@@ -41,7 +41,7 @@ class Renderer:
         choice = choose_profile(files, vocab.added, profile_path, template_path)
         profile = choice.profile
         self._template = template = Template(choice.chat_template, files.named_tokens)
-        self._reply_syntax = ReplySyntax(profile.response_template, vocab.added, profile.call_openers)
+        self._reply_syntax = ReplySyntax(profile, vocab.added)
         self._grammar = CallGrammar(profile.call_syntax, self._reply_syntax, vocab.added, template.source)
         self.profile_names = choice.names
         self.config = files.config
@@ -76,7 +76,8 @@ class Renderer:
         # Tool results come from the outside world, so they cannot spell the template's other markup either.
         escapers = dict.fromkeys(ROLES, Escaper(control))
         escapers["tool"] = Escaper(control | markup)
-        self._history = StandInHistory(template, self.abilities, {*stops, turn_end}, escapers["assistant"])
+        closes = {*stops, turn_end}
+        self._history = StandInHistory(template, self.abilities, closes, escapers["assistant"], self._reasoning_close())
         self._self_check()
         self._writer = TailWriter(
             vocab, self._history, self.abilities, escapers, media, self._reply_syntax.open_reasoning, turn_end
@@ -158,6 +159,15 @@ class Renderer:
     def _in_reasoning(self, setup: Setup, tail: Tail | None) -> bool:
         """Without the turn's own tail, assume that its prompt ends as a first turn's does."""
         return (tail or self.render(Setup([], setup.template_kwargs), [USER], None, max_tokens=2**31)).in_reasoning
+
+    def _reasoning_close(self) -> str:
+        """The text that ends reasoning which a reply left open."""
+        region, tags = self._reply_syntax.reasoning, self._grammar.reasoning_tags
+        if region is None or region.close is None:
+            return ""
+        return find_reasoning_close(
+            self._template, self.abilities.format, tags[1] if tags else "", region.close.pattern
+        )
 
     def _self_check(self) -> None:
         """Compare bridged tails with whole renders, on a longer history than the one that stands in for it."""

@@ -26,6 +26,8 @@ class Carry(Struct, frozen=True, omit_defaults=True):
     has_results: bool = False
     has_reasoning: bool = False
     """Whether a message before the reply holds reasoning."""
+    open_reasoning: bool = False
+    """Whether the reply was cut inside its reasoning, which the next tail must then close."""
 
 
 class Tail(Struct, frozen=True):

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
+import regex
 from msgspec import Meta, Struct, structs
 
 from turnbridge.chat import Attachment, Message, Modality, Role, Setup
@@ -95,6 +96,16 @@ def find_turn_end(template: Template, format: MessageFormat, added: Collection[s
     if not candidates:
         raise StartupError("The chat template puts no added token after a reply, so nothing can end a turn.")
     return candidates[0]
+
+
+def find_reasoning_close(template: Template, format: MessageFormat, tag: str, pattern: regex.Pattern[str]) -> str:
+    """What the template prints between a reply's reasoning and its answer, or `tag` if it prints no reasoning."""
+    entries = format.entries([USER, Message("assistant", (REPLY,), reasoning=FIRST)])
+    thinking = Setup(template_kwargs={"enable_thinking": True, "thinking": True})
+    between, found, _ = (
+        template.try_render(entries, thinking, generation_prompt=False).partition(FIRST)[2].partition(REPLY)
+    )
+    return between if found and pattern.search(between) else tag
 
 
 def _conversation(message: Message) -> list[Message]:

@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 
 from turnbridge.chat import Attachment, Message, Modality, Setup
 from turnbridge.render.prompt.abilities import Abilities
-from turnbridge.render.prompt.escape import Escaper
+from turnbridge.render.prompt.escape import Escaper, EscapingTemplate
 from turnbridge.render.prompt.template import (
     ANSWER,
     CALLING,
@@ -53,11 +53,15 @@ class Context(Struct, frozen=True):
 
 
 class StandInHistory:
-    def __init__(self, template: Template, abilities: Abilities, closes: Collection[str], escaper: Escaper) -> None:
+    def __init__(
+        self, template: Template, abilities: Abilities, closes: Collection[str], escaper: Escaper, reasoning_close: str
+    ) -> None:
         self._template = template
         self._abilities = abilities
         self._format = abilities.format
         self._escaper = escaper
+        self._escaping = EscapingTemplate(template, escaper, self._format.entries([USER, ANSWER, USER]))
+        self._reasoning_close = reasoning_close
         self._close = spelling_pattern(closes)
         self._dependencies = lru_cache(maxsize=64)(self._probe_dependencies)
         after = self._after([USER], ANSWER, [USER], Setup())
@@ -68,11 +72,11 @@ class StandInHistory:
     def context(self, setup: Setup, messages: Sequence[Message], previous: Previous | None) -> Context:
         kwargs = self._escaper.value(setup.template_kwargs)
         if previous is None:
-            return Context([], Setup(self._escaper.value(setup.tools, keys_are_tags=True), kwargs), None)
+            return Context([], Setup(self._escaper.value(setup.tools), kwargs), None)
         needs, carry = self._dependencies(msgspec.json.encode(kwargs)), previous.carry
         # Several templates print the tools again with a later system message, or let them change an assistant's.
         if needs.tool_list or any(message.role in ("system", "assistant") for message in messages):
-            tools = self._escaper.value(setup.tools, keys_are_tags=True)
+            tools = self._escaper.value(setup.tools)
         else:
             tools = [TOOL] if needs.tool_presence and setup.tools else []
 
@@ -87,21 +91,22 @@ class StandInHistory:
 
     def text(self, context: Context, entries: list[MessageDict]) -> str:
         """The tail's text. It starts with whatever closes the parent's reply and was not sampled."""
-        text = self._template.render(context.entries + entries, context.setup)
+        text = self._escaping.render(context.entries + entries, context.setup)
         if context.previous is None:
             return text
         _, found, after = text.rpartition(REPLY)
         if not found:
             raise TemplateFailure("it leaves out the reply that these messages follow")
         stopped = context.previous.carry.stop_token is not None
+        closing = self._reasoning_close if context.previous.carry.open_reasoning else ""
         if not self._marks_calls(context.previous.reply):
             if entries[0]["role"] == "assistant" and not after.startswith(self._plain_close):
                 raise TemplateFailure("it does not close a reply that another assistant message follows")
-            return after.removeprefix(self._plain_close) if stopped else after
+            return after.removeprefix(self._plain_close) if stopped else closing + after
         close = self._close.search(after)
         if close is None or LABEL in after[: close.start()]:
             raise TemplateFailure("it does not close the tool call that these messages follow")
-        return after[close.end() if stopped else close.start() :]
+        return closing + after[close.end() if stopped else close.start() :]
 
     def carry(self, messages: Sequence[Message], previous: Previous | None, shows_reasoning: bool) -> Carry:
         before = previous.carry if previous else Carry()

@@ -78,6 +78,7 @@ class TailWriter:
                 f"The model's chat template refuses this {culprit.role} message: {failure}", culprit.origin or None
             ) from failure
         _check_nothing_skipped(messages, locator.parts, located)
+        self._check_results_stay_text(messages, located, text)
         slots = self._find_placeholders(messages, text)
         _check_part_order(messages, located, slots)
 
@@ -126,6 +127,18 @@ class TailWriter:
         # Many templates refuse any conversation that is only a system prompt, so do not try that one.
         first = int(len(entries) > 1 and context.previous is None and entries[0]["role"] == "system")
         return bisect_left(range(len(entries) - 1), True, lo=first, key=fails)
+
+    def _check_results_stay_text(
+        self, messages: Sequence[Message], located: list[tuple[TextPart, Span]], text: str
+    ) -> None:
+        """Results were escaped, so markup inside one means that the template edited its text."""
+        for part, span in located:
+            message = messages[part.message]
+            if message.role == "tool" and (markup := self._escapers["tool"].whole.search(text, *span)):
+                raise UnsupportedContent(
+                    f"The model's chat template would turn this result's text into {markup[0]}.",
+                    _part_origin(message, part.index),
+                )
 
     def _find_placeholders(self, messages: Sequence[Message], text: str) -> list[Span]:
         matches = list(self._placeholder.finditer(text)) if self._media else []

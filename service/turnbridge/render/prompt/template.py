@@ -21,6 +21,8 @@ REPLY = random_marker()
 """Stands for the parent turn's reply."""
 LABEL = random_marker()
 """Starts the labels that are put on both sides of a message's text to find it in the output."""
+LITERAL = random_marker()
+"""Stands on both sides of each control token in a template's own source."""
 FIRST, SECOND, THIRD = (f"{LABEL}{n}" for n in range(3))
 """Texts to look for in the output of a trial render."""
 
@@ -61,7 +63,7 @@ class Template(Struct, frozen=True):
                 **variables,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise TemplateFailure(str(error).replace(BREAK, "")[:500]) from error
+            raise TemplateFailure(str(error).replace(BREAK, "").replace(LITERAL, "")[:500]) from error
         return str(texts[0][0])
 
     def try_render(self, entries: list[MessageDict], setup: Setup, *, generation_prompt: bool = True) -> str:

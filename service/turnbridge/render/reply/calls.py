@@ -23,6 +23,8 @@ JSON_TYPES = {
 }
 MAX_SCHEMA_DEPTH = 8
 MAX_DETAIL_CHARS = 200
+SPARE_CLOSING_TAG = regex.compile(r"</(?![^>]*(?:param|arg))[^<>]+>")
+"""A closing tag that is not an argument's. A response template may leave `</function>` inside the call's text."""
 
 
 class MalformedCall(Exception):
@@ -30,19 +32,29 @@ class MalformedCall(Exception):
 
 
 def read_calls(
-    body: str, region: Region, captures: dict[str, str], tools: list[dict[str, Any]]
+    body: str,
+    region: Region,
+    separator: regex.Pattern[str] | None,
+    captures: dict[str, str],
+    tools: list[dict[str, Any]],
 ) -> tuple[list[Call], list[ToolCallError]]:
+    """Read all the calls between one pair of tags, or raise. `captures` are the named groups of the tags."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
     field: Any = region.field
     # In tags, `7` and `"7"` look the same, unless the format has its own way to tell them apart.
     untyped = field.content in ("xml-inline", "kv-lines") and "value_parser_by" not in field.content_args
+    calls, start = [], 0
     try:
-        if field.content == "xml-inline":
-            _check_tags(body, field.content_args["tag_pattern"])
-        if field.content_args.get("unquoted_keys"):
-            body = _quote_keys(body, field.content_args.get("string_delims", ()))
-        parsed = process_field(body, field, captures)
-        calls = [_call(each, schemas, untyped) for each in (parsed if isinstance(parsed, list) else [parsed])]
+        for cut in [*(separator.finditer(body) if separator else ()), None]:
+            text = body[start : cut.start() if cut else None]
+            if field.content == "xml-inline" and region.value:
+                _check_tags(text, region.value)
+            if field.content_args.get("unquoted_keys"):
+                text = _quote_keys(text, field.content_args.get("string_delims", ()))
+            parsed = process_field(text, field, captures)
+            calls += [_call(each, schemas, untyped) for each in (parsed if isinstance(parsed, list) else [parsed])]
+            if cut:
+                start, captures = cut.end(), captures | cut.groupdict()
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         detail = str(error).partition("\n")[0][:MAX_DETAIL_CHARS].encode(errors="replace").decode()
         raise MalformedCall(f"The tool call cannot be read: {detail}") from error
@@ -52,11 +64,17 @@ def read_calls(
     return calls, [ToolCallError("unknown_tool", f"There is no tool named {name!r}.") for name in unknown]
 
 
-def _check_tags(body: str, tag_pattern: str) -> None:
-    """The tag parser passes over what it cannot read, which would turn a broken argument into a missing one."""
-    rest = regex.sub(tag_pattern, "", body, flags=regex.DOTALL)
-    if regex.search(r"<[^>]{0,32}(?:param|arg)", rest):
-        raise ValueError("an argument's tags are incomplete")
+def _check_tags(body: str, argument: regex.Pattern[str]) -> None:
+    """transformers skips what it cannot read, so a broken tag would lose an argument or merge two into one."""
+    if SPARE_CLOSING_TAG.sub("", argument.sub("", body)).strip():
+        raise ValueError("it has text outside its arguments' tags")
+    matches = list(argument.finditer(body))
+    for match in matches:
+        inner = argument.finditer(body, match.start() + 1, match.end())
+        if any(each.end() == match.end() for each in inner):
+            raise ValueError("an argument is not closed before the next one")
+    if len({match.groupdict().get("key") for match in matches}) < len(matches):
+        raise ValueError("an argument is given twice")
 
 
 def _quote_keys(body: str, string_delims: Sequence[Sequence[str]]) -> str:
@@ -70,52 +88,69 @@ def _call(parsed: Any, schemas: dict[str, Any], untyped: bool) -> Call:
     function = parsed.get("function", parsed) if isinstance(parsed, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name.strip():
         raise ValueError("it names no tool")
+    if function.keys().isdisjoint(("arguments", "parameters")) and function.keys() - {"name", "id", "type"}:
+        raise ValueError('its arguments are not under "arguments"')
     arguments = function.get("arguments", function.get("parameters", {}))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are not an object")
     schema = schemas.get(name, {})
-    properties = schema.get("properties") or {}
-    cast = {key: _cast(value, properties.get(key), schema, untyped) for key, value in arguments.items()}
+    cast = {key: _cast(value, _argument_schemas(schema, key), untyped) for key, value in arguments.items()}
     id = parsed.get("id")
     call = Call(id if isinstance(id, str) else "", name, json.dumps(cast, ensure_ascii=False, allow_nan=False))
     (call.id + call.name + call.arguments).encode()  # JSON can spell half a surrogate pair, which nothing can store
     return call
 
 
-def _types(schema: Any, root: dict[str, Any], depth: int = 0) -> set[str]:
-    """The JSON types that a schema allows. Empty if it does not say."""
+def _argument_schemas(root: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """Every schema that says something about one argument."""
+    objects = _alternatives(root, root)
+    tables = [each["properties"] for each in objects if isinstance(each.get("properties"), dict)]
+    schemas = [table[key] for table in tables if key in table] or [each.get("additionalProperties") for each in objects]
+    return [alternative for schema in schemas for alternative in _alternatives(schema, root)]
+
+
+def _alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
+    """A schema, and those that it combines or refers to."""
     if not isinstance(schema, dict) or depth > MAX_SCHEMA_DEPTH:
-        return set()
-    declared = schema.get("type")
-    types = {name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)}
-    types |= {JSON_TYPES[type(value)] for value in _list(schema.get("enum"))}
-    if schema.get("nullable"):
-        types.add("null")
-    choices = [choice for key in ("anyOf", "oneOf", "allOf") for choice in _list(schema.get(key))]
+        return []
+    inner = [choice for key in ("anyOf", "oneOf", "allOf") for choice in _list(schema.get(key))]
     if isinstance(reference := schema.get("$ref"), str):
         target: Any = root
         for key in reference.split("/")[1:]:
             target = target.get(key) if isinstance(target, dict) else None
-        choices.append(target)
-    return types.union(*(_types(choice, root, depth + 1) for choice in choices))
+        inner.append(target)
+    return [schema, *(each for choice in inner for each in _alternatives(choice, root, depth + 1))]
+
+
+def _allowed(schemas: list[dict[str, Any]]) -> tuple[set[str], list[Any]]:
+    """The JSON types that the schemas allow, which is none if they do not say, and the values that they list."""
+    types, values = set(), []
+    for schema in schemas:
+        declared = schema.get("type", "string" if schema.keys() & {"pattern", "minLength", "maxLength"} else None)
+        types |= {name for name in _list(declared) or [declared] if isinstance(name, str)}
+        values += [schema["const"]] if "const" in schema else _list(schema.get("enum"))
+        if schema.get("nullable"):
+            types.add("null")
+    return types | {JSON_TYPES[type(value)] for value in values}, values
 
 
 def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _cast(value: Any, schema: Any, root: dict[str, Any], untyped: bool) -> Any:
-    types = _types(schema, root)
+def _cast(value: Any, schemas: list[dict[str, Any]], untyped: bool) -> Any:
+    types, listed = _allowed(schemas)
     if not isinstance(value, str):
         # A checkpoint's own response template may have guessed the type.
         return json.dumps(value, ensure_ascii=False) if untyped and types == {"string"} else value
     if not untyped and (not types or "string" in types):
         return value
-    if types == {"string"}:
-        choices = _list(schema.get("enum"))  # a grammar allows whitespace around one
-        return value.strip() if value not in choices and value.strip() in choices else value
+    if value not in listed and value.strip() in listed:  # a grammar allows whitespace around a listed value
+        return value.strip()
+    if value in listed or types == {"string"}:
+        return value
     literal = _literal(value.strip())
     kind = JSON_TYPES.get(type(literal))
     if kind == "number" and "number" not in types and "integer" in types and literal.is_integer():

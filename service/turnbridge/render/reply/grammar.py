@@ -23,9 +23,9 @@ class CallGrammar:
         self._syntax = syntax
         self._added = added
         self._markup = re.compile(f"({spelling_pattern([token for token in added if is_markup(token)]).pattern})")
-        self._reasoning = (syntax and syntax.reasoning) or replies.reasoning_tags
+        self.reasoning_tags = (syntax and syntax.reasoning) or replies.reasoning_tags
         # Many models have the tags in their tokenizer and were never trained to use them.
-        self._may_reason = self._reasoning is not None and self._reasoning[1] in template
+        self._may_reason = self.reasoning_tags is not None and self.reasoning_tags[1] in template
 
     @property
     def closer(self) -> str | None:
@@ -78,17 +78,17 @@ class CallGrammar:
         return _sequence(*self._literal(syntax.begin, name), arguments, *self._literal(syntax.end, name))
 
     def _thought(self, in_reasoning: bool) -> list[Format]:
-        if self._reasoning is None and in_reasoning:
+        if self.reasoning_tags is None and in_reasoning:
             raise InvalidRequest(
                 "A grammar cannot close this model's reasoning: its profile lacks call_syntax.reasoning."
             )
-        if self._reasoning is None or not (in_reasoning or self._may_reason):
+        if self.reasoning_tags is None or not (in_reasoning or self._may_reason):
             return []
-        open, close = (self._literal(tag) for tag in self._reasoning)
+        open, close = (self._literal(tag) for tag in self.reasoning_tags)
         if "token" in close[0]:
             anything = {"type": "any_tokens", "exclude_tokens": [close[0]["token"]]}
         else:
-            anything = {"type": "any_text", "excludes": [self._reasoning[1]]}
+            anything = {"type": "any_text", "excludes": [self.reasoning_tags[1]]}
         rest = [anything, *close, {"type": "regex", "pattern": r"\n{0,2}"}]
         return rest if in_reasoning else [{"type": "optional", "content": _sequence(*open, *rest)}]
 

@@ -12,10 +12,13 @@ from msgspec import structs
 
 from turnbridge.chat import Call, Setup
 from turnbridge.render.reply.calls import MalformedCall, read_calls
-from turnbridge.render.reply.syntax import Delimiter, Region, ReplySyntax
+from turnbridge.render.reply.syntax import Delimiter, Kind, Region, ReplySyntax
 from turnbridge.render.types import Reply, Tail, TextDelta
 from turnbridge.render.vocab import Vocab
 from turnbridge.wire.tokens import ToolCallError
+
+MAX_TAGS_IN_VALUE = 16
+"""How many closing tags one argument may hold. Each has the argument read again, and a model can repeat one forever."""
 
 
 class ReplyParser:
@@ -67,11 +70,12 @@ class ReplyParser:
             at = text.find(stop_reason, max(0, len(self._held) - len(stop_reason) + 1))
             at = at if at >= 0 else text.rfind(stop_reason)
             if 0 <= at < end:
-                text, end = text[: at + len(stop_reason)], at
+                end = at
 
         scanner = self._scanner
         delta = scanner.finish(text[:end], text[end:])
-        carry = structs.replace(self._carry, stop_token=last if closed else None)
+        left_open = scanner.region.kind == "reasoning" and not closed
+        carry = structs.replace(self._carry, stop_token=last if closed else None, open_reasoning=left_open)
         reply = Reply(
             scanner.content.text, scanner.reasoning.text or None, tuple(scanner.calls), tuple(scanner.errors), carry
         )
@@ -162,10 +166,14 @@ class Scanner:
         self._syntax = syntax
         self._tools = tools
         self._openable = syntax.regions if tools else syntax.text_regions
-        self._region = syntax.reasoning if in_reasoning and syntax.reasoning else syntax.outside
+        self.region = syntax.reasoning if in_reasoning and syntax.reasoning else syntax.outside
         self._opening: regex.Match[str] | None = None
         self._text = ""
         self._done = 0
+        self._last_value = 0
+        """Where the last value that `_in_value` saw starts, so that it need not read the earlier ones again."""
+        self._runs: list[tuple[Kind, int, int]] = []
+        """The kind, start and end of the text in each region so far."""
         self._limit: int | None = None
         if in_reasoning:
             self._at_markup()
@@ -177,16 +185,19 @@ class Scanner:
         return TextDelta(self.reasoning.take(), self.content.take())
 
     def finish(self, text: str, ending: str) -> TextDelta:
-        """`ending` is the stop token or string. It can close a region, but is never part of one."""
+        """`ending` is what was sampled from the stop token or string on. It can close a region, but is not its text."""
         self._limit = len(self._text) + len(text)
         self._text += text + ending
         self._scan(final=True)
-        if self._region.kind == "calls" and self._opening:
-            if self._region.close is None:
+        if self.region.kind == "calls" and self._opening:
+            if self.region.close is None:
                 self._end_calls(self._opening, None)
             else:
                 self._keep_as_text(self._opening.start(), len(self._text), "The tool call was not closed.")
-        self._report_stray_openers()
+        if self._tools and all(error.kind != "malformed" for error in self.errors):
+            self._end_run(len(self._text))
+            if detail := self._lost_call():
+                self.errors.append(ToolCallError("malformed", detail))
         self.content.end()
         return TextDelta(self.reasoning.take(), self.content.take())
 
@@ -203,22 +214,23 @@ class Scanner:
                     unsettled[each] = len(self._text) if final else self._unsettled(each)
             settled = min((unsettled[each] for each, _ in watched), default=len(self._text))
             found = [(match, region) for each, region in watched if (match := matches[each])]
-            match, region = min(found, key=lambda f: (f[0].start(), -f[0].end()), default=(None, self._region))
+            match, region = min(found, key=lambda f: (f[0].start(), -f[0].end()), default=(None, self.region))
             if match is None or (not final and match.start() >= settled):
                 self._pass(settled)
                 return
             self._pass(match.start())
-            if self._region.kind == "calls" and self._opening:
+            self._end_run(match.start())
+            if self.region.kind == "calls" and self._opening:
                 self._end_calls(self._opening, match)
             elif region.kind != "calls":
                 self._at_markup()
-            self._region, self._opening, self._done = region, match, match.end()
+            self.region, self._opening, self._done = region, match, match.end()
 
     def _watched(self) -> list[tuple[Delimiter, Region]]:
         """The delimiters that can come next, and the region that each leads to."""
         outside = self._syntax.outside
-        watched = [(self._region.close, outside)] if self._region.close else []
-        if self._region is outside:
+        watched = [(self.region.close, outside)] if self.region.close else []
+        if self.region is outside:
             watched += [(region.open, region) for region in self._openable if region.open]
         return watched
 
@@ -231,15 +243,29 @@ class Scanner:
         while start <= len(self._text) and (match := delimiter.pattern.search(self._text, start)):
             spelled = self._syntax.markup.finditer(self._text, *match.span())
             # A region that opened and closed on empty matches must not open there again, or the scan would loop.
-            stuck = self._region is self._syntax.outside and self._opening and self._opening.end() == match.end()
-            if not stuck and all(token.start() in self.markup_at for token in spelled):
+            stuck = self.region is self._syntax.outside and self._opening and self._opening.end() == match.end()
+            if not stuck and all(token.start() in self.markup_at for token in spelled) and not self._in_value(match):
                 return match
             start = match.start() + 1
         return None
 
+    def _in_value(self, close: regex.Match[str]) -> bool:
+        """Whether this closing tag stands inside an argument of the open call. At the start of a line it never does."""
+        if not (self.region.value and self._opening) or self._text[close.start() - 1] == "\n":
+            return False
+        start = max(self._last_value, self._opening.end())
+        for value in self.region.value.finditer(self._text, start, close.start(), partial=True):
+            self._last_value = value.start()
+            if value.partial:
+                return bool(value[0]) and len(close.re.findall(value[0])) < MAX_TAGS_IN_VALUE
+        return False
+
+    def _end_run(self, end: int) -> None:
+        self._runs.append((self.region.kind, self._opening.end() if self._opening else 0, end))
+
     def _pass(self, end: int) -> None:
-        if self._region.kind != "calls":
-            buffer = self.reasoning if self._region.kind == "reasoning" else self.content
+        if self.region.kind != "calls":
+            buffer = self.reasoning if self.region.kind == "reasoning" else self.content
             buffer.add(self._slice(self._done, end))
         self._done = end
 
@@ -255,7 +281,9 @@ class Scanner:
         groups = [match.groupdict() for match in (opening, closing) if match]
         captures = {name: text for group in groups for name, text in group.items() if text is not None}
         try:
-            calls, errors = read_calls(self._slice(opening.end(), start), self._region, captures, self._tools)
+            calls, errors = read_calls(
+                self._slice(opening.end(), start), self.region, self._syntax.call_separator, captures, self._tools
+            )
         except MalformedCall as error:
             self._keep_as_text(opening.start(), end, str(error))
         else:
@@ -267,10 +295,25 @@ class Scanner:
         self.content.add(self._slice(start, end))
         self.errors.append(ToolCallError("malformed", detail))
 
-    def _report_stray_openers(self) -> None:
-        """A call can be so malformed that no region opens."""
-        if self._tools and not self.errors:
-            for opener in self._syntax.call_openers:
-                if opener in self.content.text and any(self._text.startswith(opener, at) for at in self.markup_at):
-                    self.errors.append(ToolCallError("malformed", f"No tool call follows {opener}."))
-                    return
+    def _lost_call(self) -> str | None:
+        """Look for a call that opened no region: it lost a tag, or it stands in reasoning that nothing follows."""
+        is_answered = False
+        for kind, start, end in reversed(self._runs):
+            if kind == "reasoning":
+                is_draft = is_answered and not self._syntax.call_ends_reasoning
+                if not is_draft and self._holds_call(start, end):
+                    return "The tool call is inside the reasoning."
+            elif kind == "content" and self._holds_call(start, end):
+                return "A tool call's tags are missing or out of place."
+            elif self._slice(start, end).strip() or kind == "calls":
+                is_answered = True
+        return None
+
+    def _holds_call(self, start: int, end: int) -> bool:
+        syntax, text = self._syntax, self._slice(start, end)
+        tokens = syntax.markup.finditer(text)
+        if any(token[0] in syntax.call_markup and start + token.start() in self.markup_at for token in tokens):
+            return True
+        # An opening tag that is left here was spelled in ordinary tokens, so the model is quoting a call.
+        is_quoted = any(opener in text for opener in syntax.call_openers)
+        return bool(syntax.stray_call and not is_quoted and syntax.stray_call.search(self._text, start, end))

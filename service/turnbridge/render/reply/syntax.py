@@ -1,6 +1,5 @@
 """The tags that divide a model's replies into reasoning, content and calls, from a `response_template`."""
 
-from collections.abc import Collection
 from typing import Any, Literal
 
 import regex
@@ -8,6 +7,7 @@ from msgspec import Struct
 from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template
 
 from turnbridge.errors import StartupError
+from turnbridge.render.profile import Profile
 from turnbridge.render.vocab import is_markup, spelling_pattern
 
 Kind = Literal["content", "reasoning", "calls"]
@@ -36,23 +36,33 @@ class Region(Struct, frozen=True):
     """None for the region that holds whatever no other claims."""
     close: Delimiter | None
     field: ResponseTemplateField | None = None
+    value: regex.Pattern[str] | None = None
+    """Matches one string or tagged argument of a call. A closing tag inside one is part of it."""
 
 
 class ReplySyntax:
-    def __init__(self, response_template: dict[str, Any], added: dict[str, int], call_openers: Collection[str]) -> None:
-        regions = [_region(field) for field in _fields(response_template)]
+    def __init__(self, profile: Profile, added: dict[str, int]) -> None:
+        regions = [_region(field) for field in _fields(profile.response_template)]
         self.outside = next((region for region in regions if region.open is None), Region("content", None, None))
         self.regions = [region for region in regions if region.open is not None]
         self.text_regions = [region for region in self.regions if region.kind != "calls"]
         self.reasoning = next((region for region in self.regions if region.kind == "reasoning"), None)
         self.parses_calls = len(self.text_regions) < len(self.regions)
-        self.call_openers = [token for token in call_openers if token in added]
+        self.call_openers = [token for token in profile.call_openers if token in added]
 
-        delimiters = [d.pattern.pattern for region in regions for d in (region.open, region.close) if d]
-        unescaped = "\0".join([*delimiters, *self.call_openers]).replace("\\", "")
-        self.markup_ids = {id: token for token, id in added.items() if is_markup(token) and token in unescaped}
+        self.stray_call = _compile(profile.stray_call, "stray_call")
+        self.call_separator = _compile(profile.call_separator, "call_separator")
+
+        in_text = _tags([self.outside, *self.text_regions])
+        in_calls = _tags([region for region in regions if region.kind == "calls"]) + "\0".join(self.call_openers)
+        tags = in_text + in_calls
+        self.markup_ids = {id: token for token, id in added.items() if is_markup(token) and token in tags}
         """The added tokens that delimiters are made of. Spelled in ordinary tokens, they are only text."""
         self.markup = spelling_pattern(self.markup_ids.values())
+        self.call_markup = tuple(token for token in self.markup_ids.values() if token not in in_text)
+        closers = self.reasoning and self.reasoning.field and self.reasoning.field.close_literals
+        self.call_ends_reasoning = any(tag in in_calls for tag in closers or ())
+        """Whether calls and reasoning end in the same tag, so that reasoning which lost its own takes in a call."""
 
     @property
     def reasoning_tags(self) -> tuple[str, str] | None:
@@ -100,4 +110,31 @@ def _fields(response_template: dict[str, Any]) -> list[ResponseTemplateField]:
 
 def _region(field: ResponseTemplateField) -> Region:
     open, close = (pattern and Delimiter.of(pattern) for pattern in (field.open_re, field.close_re))
-    return Region(KINDS.get(field.name, "content"), open, close, field)
+    return Region(KINDS.get(field.name, "content"), open, close, field, _value_pattern(field))
+
+
+def _value_pattern(field: ResponseTemplateField) -> regex.Pattern[str] | None:
+    if field.name != "tool_calls":
+        return None
+    if field.content == "xml-inline":
+        return _compile(field.content_args.get("tag_pattern"), "tag_pattern")
+    # (*SKIP) keeps a search from starting again inside a string that has no end yet.
+    quotes = {"json": '"', "python-call-list": "\"'"}.get(field.content, "")
+    strings = [rf"{quote}(?:[^{quote}\\\n]++|\\.?)*+(*SKIP)[{quote}\n]" for quote in quotes]
+    for delimiters in field.content_args.get("string_delims", ()):
+        open, close = map(regex.escape, delimiters)
+        strings.append(f"{open}(?:(?!{close}).)*+(*SKIP){close}")
+    return _compile("|".join(strings), "string_delims")
+
+
+def _compile(pattern: str | None, key: str) -> regex.Pattern[str] | None:
+    try:
+        return regex.compile(pattern, regex.DOTALL) if pattern else None
+    except regex.error as error:
+        raise StartupError(f"The profile's {key} is not a valid pattern: {error}") from error
+
+
+def _tags(regions: list[Region]) -> str:
+    """The regions' delimiters as one text, in which to look for the spelling of a token."""
+    patterns = [tag.pattern.pattern for region in regions for tag in (region.open, region.close) if tag]
+    return "".join(pattern.replace("\\", "") + "\0" for pattern in patterns)
