@@ -43,6 +43,14 @@ class MediaFile(Struct, frozen=True):
         """The data URL in canonical base64, which is the only kind that vLLM takes."""
         return f"data:{self.mime};base64,".encode() + pybase64.b64encode(self.data)
 
+    @property
+    def num_pixels(self) -> int:
+        """0 for audio and video. Reads the header only."""
+        if not self.mime.startswith("image/"):
+            return 0
+        with Image.open(io.BytesIO(self.data)) as image:
+            return image.width * image.height
+
 
 def read_inline(modality: Modality, text: str, settings: Settings, origin: str, *, bare: bool = False) -> MediaFile:
     """`text` is a data URL or, where `bare` allows it, base64 alone."""

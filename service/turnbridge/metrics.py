@@ -9,7 +9,7 @@ from turnbridge.wire.tokens import ForkReason
 
 _SHORT = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _LONG = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
-_RETRY_REASONS = ("abort", "paused", "unreachable", "server_error", "media_miss")
+_RETRY_REASONS = ("abort", "paused", "unreachable", "server_error", "media_miss", "stale_weights")
 
 
 class Metrics:
@@ -27,6 +27,9 @@ class Metrics:
         self.sampled_tokens = tokens.labels("sampled")
         self.media_sent = self._counter("media_sent_bytes", "Media data sent to the engine.")
         self.media_saved = self._counter("media_saved_bytes", "Media data that a hash stood in for.")
+        self.media_hits = self._counter(
+            "media_cache_hits", "Engine calls that named media without data, and succeeded."
+        )
         self.expired = self._counter("expired_rollouts", "Rollouts deleted by idle_ttl.")
 
         self.bridge_seconds = self._histogram("bridge_seconds", "A turn's time outside the engine.", _SHORT)
@@ -35,8 +38,9 @@ class Metrics:
 
         self.requests = self._gauge("requests_in_flight", "Admitted requests.")
         self.request_bytes = self._gauge("request_bytes_in_flight", "Body bytes that admitted requests hold.")
-        self.held = self._gauge("turns_held", "Turns waiting for a paused or unreachable engine.")
-        self.engine_up = self._gauge("engine_up", "1 while the engine is reachable and serves this vocabulary.")
+        self.held = self._gauge("turns_held", "Turns waiting for a paused, stale or unreachable engine.")
+        self.engine_up = self._gauge("engine_up", "1 while an engine is reachable and serves this vocabulary.")
+        self.engines = Gauge("turnbridge_engines", "Engines by state.", ["state"], registry=self.registry)
         self.rollouts = self._gauge("stored_rollouts", "Rollouts in the store.")
         self.stored_bytes = self._gauge("stored_bytes", "Bytes of stored turns and media.")
         self.free_bytes = self._gauge("disk_free_bytes", "Free bytes on the data folder's disk.")

@@ -61,7 +61,7 @@ async def _run(settings: Settings, renderer: Renderer) -> None:
         if child:
             stack.push_async_callback(child.stop)
             await child.start()
-        service = Service(settings, renderer, child.url if child else str(settings.engine_url))
+        service = Service(settings, renderer, [child.url] if child else settings.engine_url)
         stack.push_async_callback(service.close)
         server = await stack.enter_async_context(listening(service))
         death = asyncio.ensure_future(child.wait() if child else asyncio.Future[str]())

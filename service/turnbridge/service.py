@@ -3,12 +3,16 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, get_args
 
 from turnbridge.concurrency import TEXT_COST, offload
-from turnbridge.engine.health import Engine
-from turnbridge.engine.retries import Retries
+from turnbridge.engine.client import Session
+from turnbridge.engine.policy import Policy
+from turnbridge.engine.pool import EnginePool
+from turnbridge.engine.retries import EngineCalls
 from turnbridge.errors import BridgeError, Draining, RolloutFinished, RolloutNotFound
 from turnbridge.history.digests import digest
 from turnbridge.logs import fields
@@ -21,6 +25,7 @@ from turnbridge.turn.inflight import TurnsInFlight
 from turnbridge.turn.plan import check_sampling
 from turnbridge.turn.run import Context
 from turnbridge.wire.arrays import to_json
+from turnbridge.wire.policy import EngineState
 from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSummary
 
 log = logging.getLogger(__name__)
@@ -45,17 +50,23 @@ def _identify(renderer: Renderer) -> ModelIdentity:
 class Service:
     """Make it inside the running event loop, and `close` it there."""
 
-    def __init__(self, settings: Settings, renderer: Renderer, engine_url: str) -> None:
+    def __init__(self, settings: Settings, renderer: Renderer, engine_urls: Sequence[str]) -> None:
         self.settings = settings
         self.renderer = renderer
         self.is_draining = False
         self.store = store = Store(settings, _identify(renderer))
         self.metrics = metrics = Metrics()
-        self.engine = Engine(engine_url, renderer, settings, metrics)
-        self.context = Context(renderer, self.engine, settings, metrics)
+        policy = Policy(store, waits_for_version=settings.wait_for_policy)
+        self.engines = engines = EnginePool(engine_urls, policy, renderer, settings, metrics)
+        self.context = Context(renderer, engines, settings, metrics)
         self.turns = TurnsInFlight(self.context, store)
 
-        metrics.engine_up.set_function(lambda: self.engine.info is not None)
+        def count_engines(state: EngineState) -> int:
+            return sum(engines.state_of(engine) == state for engine in engines.engines)
+
+        for state in get_args(EngineState):
+            metrics.engines.labels(state).set_function(partial(count_engines, state))
+        metrics.engine_up.set_function(lambda: engines.info is not None)
         metrics.rollouts.set_function(lambda: store.totals()[0])
         metrics.stored_bytes.set_function(lambda: store.totals()[1])
         metrics.free_bytes.set_function(store.free_bytes)
@@ -74,17 +85,17 @@ class Service:
         for task in self._background:
             task.cancel()
         await asyncio.gather(*self._background, *self.turns.tasks(), return_exceptions=True)
-        await self.engine.close()
+        await self.engines.close()
         self.turns.failed_attempts.save()
         self.store.close()
 
-    def retries(self) -> Retries:
-        return Retries(self.engine, self.settings, self.metrics)
+    def engine_calls(self, session: Session) -> "closing[EngineCalls]":
+        return closing(EngineCalls(self.engines, session, self.settings, self.metrics))
 
     async def create(self, options: RolloutOptions) -> str:
         await offload(TEXT_COST * len(to_json(options.setup)), self.renderer.check_setup, options.setup)
         if options.sampling:
-            check_sampling(options.sampling, self.engine.info)
+            check_sampling(options.sampling, self.engines.info)
         rollout_id = self.store.create(options)
         log.info("rollout created", extra=fields(rollout=rollout_id))
         return rollout_id
@@ -93,6 +104,7 @@ class Service:
         async with rollout.lock:
             rollout.finish(request.reward, request.metadata or {})
             self.turns.cancel(RolloutFinished(f"Rollout {rollout.id} was finished while this turn ran."), rollout.id)
+            self.engines.release(rollout.id)
             log.info("rollout finished", extra=fields(rollout=rollout.id))
             return rollout.summary()
 
@@ -100,6 +112,7 @@ class Service:
         async with rollout.lock:
             freed = rollout.delete()
             self.turns.cancel(RolloutNotFound(f"Rollout {rollout.id} was deleted while this turn ran."), rollout.id)
+            self.engines.release(rollout.id)
         log.info("rollout deleted", extra=fields(rollout=rollout.id))
         await freed
 

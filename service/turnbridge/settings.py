@@ -1,12 +1,22 @@
 """Every setting, once. Flags override `TURNBRIDGE_*` variables, which override the TOML file."""
 
 import ipaddress
+import re
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError, model_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+from pydantic import (
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict, SettingsError
 
 from turnbridge.errors import StartupError
 
@@ -46,9 +56,9 @@ class Settings(BaseSettings):
     api_key: str | None = Field(None, min_length=1, repr=False, description="The operator's key.")
     allow_no_api_key: bool = Field(False, description="Listen beyond loopback without a key.")
 
-    engine_url: str | None = Field(
-        None,
-        description="A running vLLM, as http://HOST:PORT or unix:PATH. Without it, vLLM is started as a child.",
+    engine_url: Annotated[list[str], NoDecode] = Field(
+        [],
+        description="A running vLLM, as http://HOST:PORT or unix:PATH. Repeatable. Without it, vLLM is started.",
     )
     engine_api_key: str | None = Field(None, min_length=1, repr=False, description="The engine's own key.")
     engine_command: str | None = Field(None, description="The vllm program to start as the child.")
@@ -63,7 +73,9 @@ class Settings(BaseSettings):
     logprobs_mode: Literal["processed_logprobs", "raw_logprobs"] = Field(
         "processed_logprobs", description="raw_logprobs accepts logprobs that ignore temperature and truncation."
     )
-    pause_timeout: NonNegativeFloat = Field(600, description="Seconds that a turn waits for a paused engine.")
+    wait_for_policy: bool = Field(False, description="Take no turns until a weight version has been named.")
+    update_timeout: PositiveFloat = Field(1800, description="Seconds that an engine gets to load new weights.")
+    pause_timeout: NonNegativeFloat = Field(600, description="Seconds that a turn waits for a paused or stale engine.")
     engine_retry_timeout: NonNegativeFloat = Field(
         10, description="Seconds that a turn waits for an engine that cannot be reached."
     )
@@ -92,11 +104,22 @@ class Settings(BaseSettings):
     drain_timeout: NonNegativeFloat = Field(600, description="Seconds that admitted turns get to finish on SIGTERM.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least level to log.")
 
+    @field_validator("engine_url", mode="before")
+    @classmethod
+    def _split_urls(cls, given: Any) -> Any:
+        """A variable lists them with commas."""
+        texts = [given] if isinstance(given, str) else given or []
+        if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
+            return given
+        return list(
+            dict.fromkeys(url.rstrip("/") for text in texts for url in re.split(r"\s*,\s*", text.strip()) if url)
+        )
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if not (self.api_key or self.allow_no_api_key or is_loopback(self.host)):
             raise ValueError(f"listening on {self.host} needs --api-key, or --allow-no-api-key to go without")
-        if self.engine_url and not self.engine_url.startswith(("http://", "https://", "unix:")):
+        if not all(url.startswith(("http://", "https://", "unix:")) for url in self.engine_url):
             raise ValueError("engine_url must start with http://, https:// or unix:")
         if self.engine_url and (self.engine_args or self.engine_port):
             raise ValueError("vLLM flags and --engine-port are for a child engine, so they cannot go with --engine-url")

@@ -82,7 +82,7 @@ def test_the_pods_bridge_has_settings_that_parse_and_fit_the_pod(manifests):
     assert (settings.replica, settings.api_key, settings.host) == ("turnbridge-2", "key", "0.0.0.0")
     assert settings.idle_ttl > settings.turn_timeout
     assert settings.port == bridge["ports"][0]["containerPort"]
-    assert settings.engine_url == f"http://127.0.0.1:{engine['ports'][0]['containerPort']}"
+    assert settings.engine_url == [f"http://127.0.0.1:{engine['ports'][0]['containerPort']}"]
     assert {"name": "data", "mountPath": str(settings.data_dir)} in bridge["volumeMounts"]
     assert pod["enableServiceLinks"] is False
 

@@ -106,6 +106,18 @@ class Api:
     async def delete(self, rollout):
         await self.call("DELETE", f"/rollouts/{rollout}")
 
+    async def set_policy(self, version, **fields):
+        return await self.call("PUT", "/policy", {"version": version} | fields)
+
+    async def engine_states(self):
+        return [engine["state"] for engine in (await self.call("GET", "/policy"))["engines"]]
+
+    async def until_engines(self, *states):
+        async def is_so():
+            return await self.engine_states() == list(states)
+
+        await eventually(is_so)
+
     async def metric(self, series):
         """The value of a series, written as in the exposition but without `turnbridge_`."""
         async with self.http.get("/metrics") as response:
@@ -148,7 +160,7 @@ async def service(engine_url, data_dir, model=QWEN, *, ready=True, **settings):
     """The service in this event loop, on a free loopback port. Yields an `Api`."""
     settings = Settings(**{"model": str(model), "engine_url": engine_url, "data_dir": data_dir, "port": 0} | settings)
     renderer = load_renderer(settings.model, profile=settings.profile, chat_template=settings.chat_template)
-    bridge = Service(settings, renderer, engine_url)
+    bridge = Service(settings, renderer, settings.engine_url)
     try:
         async with listening(bridge) as server, Api(server.url, settings.api_key) as api:
             api.bridge = bridge

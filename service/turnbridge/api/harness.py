@@ -24,6 +24,7 @@ from turnbridge.dialects.openai_chat import Chat
 from turnbridge.dialects.openai_common import openai_error
 from turnbridge.dialects.openai_responses import Responses
 from turnbridge.dialects.openai_responses_reply import responses_error
+from turnbridge.engine.client import Session
 from turnbridge.errors import ContextLengthExceeded, EngineUnavailable, InvalidMedia, InvalidRequest, UnsupportedContent
 from turnbridge.history.reader import HarnessRequest, read_request
 from turnbridge.store import Rollout
@@ -75,8 +76,9 @@ async def _model(request: web.Request) -> Json:
     service = request.app[SERVICE]
     with service.store.open(request.match_info["id"]) as rollout:
         options, created = rollout.options, int(rollout.summary().created_at)
-    engine = await service.retries().ready()
-    name = options.adapter or engine.model
+    with service.engine_calls(Session(rollout_id=rollout.id, group=options.group, adapter=options.adapter)) as calls:
+        engine = await calls.ready()
+    name = calls.session.adapter or engine.model
     context = min(engine.context_length, options.max_context_tokens or engine.context_length)
     return {
         **{"id": name, "object": "model", "created": created, "owned_by": "turnbridge", "max_model_len": context},

@@ -4,8 +4,9 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from turnbridge.api.http import SERVICE, Doc, Route, json_response, native_error
-from turnbridge.errors import BridgeError, Draining, EngineUnavailable
+from turnbridge.errors import BridgeError, Draining, EngineUnavailable, StaleWeights
 from turnbridge.wire.arrays import to_json
+from turnbridge.wire.policy import Readiness
 from turnbridge.wire.rollouts import Health
 
 
@@ -16,13 +17,16 @@ async def healthz(request: web.Request) -> web.Response:
 async def readyz(request: web.Request) -> web.Response:
     """Not being ready is an answer here, so it is neither logged nor counted as an error."""
     service = request.app[SERVICE]
+    engines = service.engines.status()
+    states = {engine.state for engine in engines}
+    problems = [f"{each.url}: {each.problem}" if len(engines) > 1 else each.problem for each in engines if each.problem]
     error: BridgeError
     if service.is_draining:
         error = Draining("The service is shutting down.")
-    elif service.engine.info is None:
-        error = EngineUnavailable(service.engine.problem)
+    elif states.isdisjoint(("ready", "updating")):
+        error = (StaleWeights if "stale" in states else EngineUnavailable)(" ".join(problems))
     else:
-        return json_response(to_json(Health("ready")))
+        return json_response(to_json(Readiness("ready", problems)))
     response = json_response(to_json(native_error(error)), error.status)
     response.headers["Retry-After"] = "1"
     return response
@@ -40,7 +44,7 @@ ROUTES = (
         "/readyz",
         readyz,
         "probe",
-        doc=Doc("Check that turns can be served", Health, errors=(EngineUnavailable, Draining)),
+        doc=Doc("Check that turns can be served", Readiness, errors=(EngineUnavailable, StaleWeights, Draining)),
     ),
     Route("GET", "/metrics", metrics, "public", doc=Doc("Read the Prometheus metrics", ("text/plain",))),
 )

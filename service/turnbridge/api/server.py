@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import web
 from yarl import URL
 
-from turnbridge.api import export, harness, lifecycle, openapi, probes, turns
+from turnbridge.api import export, harness, lifecycle, openapi, probes, turns, weights
 from turnbridge.api.access import ADMISSION, TICKET, Admission, authorize
 from turnbridge.api.http import RECEIVED, ROUTE, SERVICE, Handler, Route, error_response, native_error, retry_count
 from turnbridge.audit import replay as audit
@@ -27,6 +27,7 @@ ROUTES: Sequence[Route] = (
     *harness.ROUTES,
     *lifecycle.ROUTES,
     *export.ROUTES,
+    *weights.ROUTES,
     *probes.ROUTES,
     *audit.ROUTES,
     *inspector.ROUTES,

@@ -23,7 +23,9 @@ class ServeCommand(TyperCommand):
 def settings_from(ctx: typer.Context) -> Settings:
     flags = ctx.params | {"engine_args": ctx.meta["engine_args"]}
     config = flags.pop("config")
-    return load_settings({name: value for name, value in flags.items() if value is not None}, config and Path(config))
+    return load_settings(
+        {name: value for name, value in flags.items() if value not in (None, ())}, config and Path(config)
+    )
 
 
 def serve(ctx: typer.Context, **_: Any) -> None:
@@ -56,10 +58,14 @@ def _signature() -> Signature:
         if name not in ("model", "engine_args"):
             is_switch = field.annotation is bool
             text = (
-                f"{field.description}" if field.default in (None, False) else f"{field.description} [{field.default}]"
+                f"{field.description}"
+                if field.default in (None, False, [])
+                else f"{field.description} [{field.default}]"
             )
             option = typer.Option(help=text, metavar=None if is_switch else "VALUE")
-            parameters.append(_parameter(name, bool if is_switch else str, option))
+            parameters.append(
+                _parameter(name, bool if is_switch else list[str] if name == "engine_url" else str, option)
+            )
     return Signature(parameters)
 
 

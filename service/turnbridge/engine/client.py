@@ -1,27 +1,34 @@
 """HTTP to one engine, over TCP or a Unix socket. Each media file's data is sent only when the engine lacks it."""
 
 import asyncio
+import math
 import time
 import warnings
-from collections import OrderedDict
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections import Counter, OrderedDict
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from itertools import pairwise
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
+import msgspec
 from aiohttp.connector import Connection
 from blake3 import blake3
 from msgspec import Struct
 
 from turnbridge.concurrency import Pacer, offload
-from turnbridge.engine.errors import may_want_data
+from turnbridge.engine.errors import is_over_decode_limit, may_want_data
 from turnbridge.engine.protocol import (
     GENERATE,
+    ONE_TOKEN,
     Chunk,
+    EngineFailure,
     EngineInfo,
     GenerateRequest,
     MediaMiss,
     Refusal,
+    TooMuchMedia,
     Unreachable,
     read_chunk,
     read_refusal,
@@ -31,7 +38,11 @@ from turnbridge.media import MediaFile
 from turnbridge.metrics import Metrics
 from turnbridge.wire.events import read_events
 
-_KEEPALIVE = 3  # seconds; vLLM closes idle connections after 5
+_KEEPALIVE = 4  # seconds; vLLM closes idle connections after 5
+_PING_AFTER = 2
+_MAX_PINNED, _PINNED_SECONDS = 4096, 600
+_DECODE_BUDGET = 600_000_000 // 4
+"""The pixels to send in one request. By default vLLM decodes at most 716 MB, at 4 bytes a pixel."""
 _LARGE_EVENT = 4096
 """An event with more bytes holds the prompt or the routing, and not only a few tokens."""
 _MAX_SENT_FILES = 65536
@@ -43,13 +54,15 @@ warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarni
 
 
 class _Watched(aiohttp.BaseConnector):
-    """Remembers its latest connection."""
+    """Remembers its connections."""
 
     last_transport: asyncio.Transport | None = None
+    protocols: WeakSet[Any]
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         connection = await super().connect(*args, **kwargs)
         self.last_transport = connection.transport
+        self.protocols.add(connection.protocol)
         return connection
 
 
@@ -70,6 +83,7 @@ class EngineHttp:
         else:
             self._base = url.rstrip("/").removesuffix("/v1")  # the OpenAI base URL is what people have at hand
             self._connector = _Tcp(limit=0, keepalive_timeout=_KEEPALIVE)
+        self._connector.protocols = WeakSet()
         self._session = aiohttp.ClientSession(
             connector=self._connector,
             headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
@@ -86,6 +100,12 @@ class EngineHttp:
 
     async def close(self) -> None:
         await self._session.close()
+
+    def abort(self) -> None:
+        """Every request under way fails with `Unreachable`."""
+        for protocol in list(self._connector.protocols):
+            if protocol.transport:
+                protocol.transport.abort()
 
     @asynccontextmanager
     async def open(
@@ -108,38 +128,6 @@ class EngineHttp:
             return await response.read()
 
 
-class SentMedia:
-    """Our guess at which files one run of an engine has cached. A wrong guess costs one more request."""
-
-    def __init__(self) -> None:
-        self.sizes: OrderedDict[str, int] = OrderedDict()
-        """The size of each file's data URL, by its hash."""
-        self._num_misses = 0
-        self._send_all_until = 0.0
-
-    def lacks(self, hashes: Iterable[str]) -> list[str]:
-        sends_all = time.monotonic() < self._send_all_until
-        return [key for key in dict.fromkeys(hashes) if sends_all or key not in self.sizes]
-
-    def accepted(self, sizes: dict[str, int], *, by_hash: bool) -> None:
-        for key, size in sizes.items():
-            self.sizes[key] = size
-            self.sizes.move_to_end(key)
-        while len(self.sizes) > _MAX_SENT_FILES:
-            self.sizes.popitem(last=False)
-        if by_hash:
-            self._num_misses = 0
-
-    def missed(self, refusal: Refusal) -> None:
-        """After a pause each rollout misses once. Many misses with no hit between them mean that nothing is cached."""
-        self._num_misses += 1
-        if "missing field `url`" in refusal.message:  # vLLM's Rust frontend never takes a hash alone
-            self._send_all_until = float("inf")
-        elif self._num_misses >= _MISSES_BEFORE_BACKOFF:
-            self._num_misses = 0
-            self._send_all_until = max(self._send_all_until, time.monotonic() + _BACKOFF_SECONDS)
-
-
 class Session(Struct, frozen=True, kw_only=True):
     """What the engine is told of the rollout and the request that a call is made for."""
 
@@ -147,35 +135,84 @@ class Session(Struct, frozen=True, kw_only=True):
     group: str | None = None
     adapter: str | None = None
     cache_salt: str | None = None
+    media_suffix: str = ""
+    """Added to each file's name. The engine also caches what its weights made of a file under that name."""
     priority: int | None = None
     trace: dict[str, str] = {}
     """W3C trace context headers."""
     stream: bool = False
 
 
-class EngineClient:
-    def __init__(self, url: str, api_key: str | None, metrics: Metrics) -> None:
-        self.http = EngineHttp(url, api_key)
-        self.sent_media = SentMedia()
+class Channel:
+    """Connections that lead to one media cache, and our guess at what it holds. A wrong guess costs one request."""
+
+    def __init__(self, http: EngineHttp, metrics: Metrics) -> None:
+        self.http = http
+        self.num_calls = 0
+        self.last_call = self.last_request = time.monotonic()
+        self.pinging: asyncio.Task[None] | None = None
         self._metrics = metrics
         self._calls, self._replies = Pacer(), Pacer()
+        self.forget_media()
+
+    def forget_media(self) -> None:
+        self._sizes: OrderedDict[str, int] = OrderedDict()
+        """The size of each cached file's data URL, by its name."""
+        self._num_misses = 0
+        self._send_all_until = 0.0
+
+    def lacks(self, hashes: Iterable[str], session: Session) -> list[str]:
+        sends_all = time.monotonic() < self._send_all_until
+        return [key for key in dict.fromkeys(hashes) if sends_all or key + session.media_suffix not in self._sizes]
+
+    async def fill_cache(
+        self, request: GenerateRequest, files: list[MediaFile], session: Session, info: EngineInfo, max_files: float
+    ) -> list[MediaFile]:
+        """Sends files ahead in batches that the engine can decode, and returns those that are left for the call itself.
+
+        Each batch goes with the start of the prompt, as far as its last file, so its prefill is not wasted either.
+        """
+        if len(files) < 2 or self._send_all_until == math.inf:
+            return files
+        uses, batches, room = Counter(item.hash for item in request.media), [list[MediaFile]()], _DECODE_BUDGET
+        for file in files:
+            room -= (pixels := file.num_pixels * uses[file.hash])
+            if batches[-1] and (room < 0 or len(batches[-1]) >= max_files):
+                batches.append([])
+                room = _DECODE_BUDGET - pixels
+            batches[-1].append(file)
+        if len(batches) > 1:
+            ids = [*msgspec.json.decode(b"[%s]" % request.history[:-1]), *request.token_ids]
+            places = [at for at, id in enumerate(ids) if id in request.placeholder_ids]
+            hashes = [item.hash for item in request.media]
+            for batch, following in pairwise(batches):
+                count = hashes.index(following[0].hash)
+                start = GenerateRequest(token_ids=ids[: places[count]], media=request.media[:count], sampling=ONE_TOKEN)
+                async with aclosing(self.generate(start, batch, session, info)) as chunks:
+                    async for _ in chunks:
+                        pass
+        return batches[-1]
 
     async def generate(
         self, request: GenerateRequest, files: Sequence[MediaFile], session: Session, info: EngineInfo
     ) -> AsyncGenerator[Chunk]:
-        """The reply's chunks. Media that is not in `files` is sent as its hash. Raises `EngineFailure`."""
+        """The reply's chunks. Media that is not in `files` is sent by name alone. Raises `EngineFailure`."""
         await self._calls.wait()  # after a pause, all held turns come at once
-        sent_media = self.sent_media
-        body, sizes = await offload(sum(len(file.data) for file in files), _write, request, files, session, info)
+        body, sent = await offload(sum(len(file.data) for file in files), _write, request, files, session, info)
         del files  # the body holds them now
-        saved = {item.hash: sent_media.sizes.get(item.hash, 0) for item in request.media if item.hash not in sizes}
-        if sizes:
-            self._metrics.media_sent.inc(sum(sizes.get(item.hash, 0) for item in request.media))
+        suffix = session.media_suffix
+        saved = {item.hash: self._sizes.get(item.hash + suffix, 0) for item in request.media if item.hash not in sent}
+        if sent:
+            self._metrics.media_sent.inc(sum(sent.get(item.hash, 0) for item in request.media))
+        if self.pinging:  # or the call would open a second connection, which may lead to another cache
+            await asyncio.wait([self.pinging])
+        self.num_calls += 1
         try:
             async with self.http.open(GENERATE, body, _headers(session, info)) as response:
                 if not session.stream:
                     await self._replies.wait()
-                    yield read_chunk(await response.read(), request)
+                    data = await response.read()
+                    yield await offload(len(data) // 4, read_chunk, data, request)
                 else:
                     has_ended = False
                     async for _, data in read_events(response.content.iter_any()):
@@ -189,13 +226,87 @@ class EngineClient:
                     if not has_ended:
                         raise Unreachable("the stream ended before the reply")
         except Refusal as refusal:
-            if saved and may_want_data(refusal):
-                sent_media.missed(refusal)
+            if is_over_decode_limit(refusal):
+                if len(sent) > 1 and self._send_all_until != math.inf:
+                    raise TooMuchMedia(len(sent)) from refusal
+            elif saved and may_want_data(refusal):
+                self._missed(refusal)
                 raise MediaMiss from refusal
             raise
+        finally:
+            self.num_calls -= 1
+            self.last_call = self.last_request = time.monotonic()
         if request.media:
-            sent_media.accepted(saved | sizes, by_hash=bool(saved))
+            self._accepted({key + suffix: size for key, size in (saved | sent).items()})
+        if saved:
+            self._num_misses = 0
+            self._metrics.media_hits.inc()
             self._metrics.media_saved.inc(sum(saved.get(item.hash, 0) for item in request.media))
+
+    def _accepted(self, sizes: dict[str, int]) -> None:
+        for name, size in sizes.items():
+            self._sizes[name] = size
+            self._sizes.move_to_end(name)
+        while len(self._sizes) > _MAX_SENT_FILES:
+            self._sizes.popitem(last=False)
+
+    def _missed(self, refusal: Refusal) -> None:
+        """After a pause each rollout misses once. Many misses with no hit between them mean that nothing is cached."""
+        self._num_misses += 1
+        if "missing field `url`" in refusal.message:  # vLLM's Rust frontend never takes a name alone
+            self._send_all_until = math.inf
+        elif self._num_misses >= _MISSES_BEFORE_BACKOFF:
+            self._num_misses = 0
+            self._send_all_until = max(self._send_all_until, time.monotonic() + _BACKOFF_SECONDS)
+
+    async def ping(self) -> None:
+        with suppress(EngineFailure, TimeoutError):
+            async with asyncio.timeout(_KEEPALIVE):
+                await self.http.fetch("/health")
+        self.pinging, self.last_request = None, time.monotonic()
+
+
+class Channels:
+    """An engine's channels. Most engines need only the shared one.
+
+    With several API processes on one socket, each has its own media cache, and a connection stays with one of them. A
+    rollout with media then gets a connection of its own, which pings keep open between its turns.
+    """
+
+    def __init__(self, url: str, api_key: str | None, metrics: Metrics) -> None:
+        self._open: Callable[[], Channel] = lambda: Channel(EngineHttp(url, api_key), metrics)
+        self.shared = self._open()
+        self._pinned: dict[str, Channel] = {}
+
+    def pinned(self, rollout_id: str) -> Channel:
+        if rollout_id not in self._pinned and len(self._pinned) < _MAX_PINNED:
+            self._pinned[rollout_id] = self._open()
+        channel = self._pinned.get(rollout_id, self.shared)
+        channel.last_call = time.monotonic()
+        return channel
+
+    def release(self, rollout_id: str) -> None:
+        if channel := self._pinned.get(rollout_id):
+            channel.last_call = -math.inf
+
+    def all(self) -> list[Channel]:
+        return [self.shared, *self._pinned.values()]
+
+    async def keep_alive(self) -> None:
+        """Call it every second."""
+        for rollout_id, channel in list(self._pinned.items()):
+            if channel.num_calls or channel.pinging:
+                continue
+            if channel.last_call < time.monotonic() - _PINNED_SECONDS:
+                await self._pinned.pop(rollout_id).http.close()
+            elif channel.last_request < time.monotonic() - _PING_AFTER:
+                channel.pinging = asyncio.create_task(channel.ping())
+
+    async def close(self) -> None:
+        for channel in self.all():
+            if channel.pinging:
+                channel.pinging.cancel()
+            await channel.http.close()
 
 
 def _write(
@@ -207,7 +318,7 @@ def _write(
     fields: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     if session.stream:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
-    return write_request(request, urls, fields), {key: len(url) for key, url in urls.items()}
+    return write_request(request, urls, fields, session.media_suffix), {key: len(url) for key, url in urls.items()}
 
 
 def _headers(session: Session, info: EngineInfo) -> dict[str, str]:

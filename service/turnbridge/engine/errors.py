@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from turnbridge.chat import Attachment
-from turnbridge.engine.protocol import Refusal
+from turnbridge.engine.protocol import Refusal, WrongWeights
 from turnbridge.errors import (
     BridgeError,
     ContextLengthExceeded,
@@ -48,9 +48,15 @@ def _quote(error: Refusal) -> str:
 
 
 def explain(error: Exception) -> str:
+    if isinstance(error, WrongWeights):
+        return "The engine's weights changed or were lost while it sampled."
     if isinstance(error, Refusal):
         return f"The engine answered {error.status}: {_quote(error)} {_ADVICE.get(error.status, '')}".rstrip()
     return error.message if isinstance(error, BridgeError) else f"The engine cannot be reached: {error}"
+
+
+def is_over_decode_limit(error: Refusal) -> bool:
+    return "VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES" in error.message
 
 
 def may_want_data(error: Refusal) -> bool:

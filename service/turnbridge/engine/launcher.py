@@ -210,12 +210,15 @@ def _routing_obstacle(arguments: list[str]) -> str | None:
 def _environment(settings: Settings) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TURNBRIDGE_")}
     defaults = {"VLLM_MAX_STOP_STRINGS": "1024"}  # vLLM takes 4, and harnesses send more
+    flags = _spell_plainly(settings.engine_args)
+    if "--enable-lora" in flags and {"--api-server-count", "-asc", "--data-parallel-size", "-dp"}.isdisjoint(flags):
+        defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"  # with several API servers, vLLM would refuse to start
     return (
         defaults
         | inherited
         | {
             "VLLM_API_KEY": settings.engine_api_key or "",  # not a flag, which every user of the machine could read
-            "VLLM_SERVER_DEV_MODE": "1" if settings.engine_port else "0",
+            "VLLM_SERVER_DEV_MODE": "1",  # the weight routes; without --engine-port, only our user can reach them
             "VLLM_NO_USAGE_STATS": "1",
             "PYTHONUNBUFFERED": "1",
         }

@@ -20,6 +20,8 @@ from turnbridge.wire.tokens import LogprobsMode, RoutedExperts, WeightVersion
 
 GENERATE = "/inference/v1/generate"
 NO_SEED = -1
+UNNAMED = "default"
+"""The weight version of an engine that has just started."""
 LEAST_TEMPERATURE = 0.01
 """vLLM silently raises any temperature between 0 and this."""
 ONE_TOKEN = Sampling(max_tokens=1, temperature=1.0, top_k=1)
@@ -47,6 +49,18 @@ class EngineInfo(Struct, frozen=True):
     has_sampling_mask: bool
     num_ranks: int
     max_stop_strings: int | None
+    routing_shape: tuple[int, ...] | None = None
+    started_at: str | None = None
+    """When its process started. A server with several API processes does not say."""
+    has_many_frontends: bool = False
+
+    def differences(self, other: "EngineInfo") -> list[str]:
+        """Why a rollout could not move from one to the other."""
+        return [
+            f"{name} is {getattr(self, name)!r}, not {getattr(other, name)!r}"
+            for name in ("model", "context_length", "logprobs_mode", "routing_shape", "has_sampling_mask")
+            if getattr(self, name) != getattr(other, name)
+        ]
 
 
 class GenerateRequest(Struct, frozen=True, kw_only=True):
@@ -57,6 +71,8 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     expected: Buffer = b""
     """The run that the expanded prompt should start with."""
     media: Sequence[PlacedMedia | Attachment] = ()
+    placeholder_ids: frozenset[int] = frozenset()
+    """Each item of `media` has one of these ids in the prompt."""
     sampling: Sampling
     first_row: int | None = None
     """The first position whose routing is wanted."""
@@ -116,6 +132,17 @@ class Refusal(EngineFailure):
 
 class MediaMiss(EngineFailure):
     """The engine may lack a file that it was sent only the hash of."""
+
+
+class TooMuchMedia(EngineFailure):
+    """The engine would not decode this many files in one request."""
+
+    def __init__(self, num_files: int) -> None:
+        self.num_files = num_files
+
+
+class WrongWeights(EngineFailure):
+    """The call's tokens may come from other weights than their version would name."""
 
 
 class _Logprob(Struct, gc=False):
@@ -182,10 +209,11 @@ def read_refusal(status: int, body: bytes, *, in_stream: bool = False) -> Refusa
     return Refusal(status, message, in_stream=in_stream)
 
 
-def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict[str, Any]) -> bytes:
+def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict[str, Any], suffix: str = "") -> bytes:
     """Joined from ready bytes, so that the history and the media are copied once and never encoded.
 
-    A file that has no data URL in `urls` is sent as its hash alone. `fields` are further top-level fields.
+    A file that has no data URL in `urls` is sent as its name alone, which is its hash and `suffix`. `fields` are
+    further top-level fields.
     """
     sampling = request.sampling
     params = msgspec.to_builtins(sampling) | {"logprobs": 0}
@@ -198,7 +226,7 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
         fields = fields | {"reasoning_ended": True}
     parts: list[bytes] = []
     for item in request.media:
-        head = b'{"type":"%s_url","uuid":"%s"' % (item.modality.encode(), item.hash.encode())
+        head = b'{"type":"%s_url","uuid":"%s"' % (item.modality.encode(), (item.hash + suffix).encode())
         parts += (b",", head, b',"url":"', urls[item.hash], b'"}') if item.hash in urls else (b",", head, b"}")
     media = (b',"content_parts":[', *parts[1:], b"]") if parts else ()
     ids = msgspec.json.encode(request.token_ids)[1:]

@@ -103,8 +103,8 @@ class Generation:
             )
 
 
-def _mismatch(detail: str) -> PrefixMismatch:
-    error = PrefixMismatch("vLLM prompt tokens do not exactly extend the stored rollout prefix")
+def _mismatch(detail: str, cause: str = "") -> PrefixMismatch:
+    error = PrefixMismatch(f"vLLM prompt tokens do not exactly extend the stored rollout prefix{cause}")
     error.add_note(detail)
     return error
 
@@ -112,11 +112,11 @@ def _mismatch(detail: str) -> PrefixMismatch:
 def check_prompt(plan: Plan, echo: EchoedPrompt, resumed: list[int]) -> ExpandedTail:
     """The prompt must be the stored tokens, then the tail with each placeholder expanded, then `resumed`."""
     start, logical = plan.branch.num_tokens, plan.tail.token_ids
-    rest = _after_prefix(plan, echo)
+    ranges, rest = _new_ranges(plan, echo), _after_prefix(plan, echo)
     expanded: list[int] = []
     media: list[PlacedMedia] = []
     ends, shifts = [0], [start]  # from each logical position in `ends` on, add the shift to get the expanded one
-    for placeholder, span in zip(plan.tail.placeholders, _new_ranges(plan, echo), strict=True):
+    for placeholder, span in zip(plan.tail.placeholders, ranges, strict=True):
         expanded += logical[ends[-1] : placeholder.offset]
         inside = rest[len(expanded) : len(expanded) + span.length]
         if span.offset != start + len(expanded) or not 0 < span.length == len(inside):
@@ -160,7 +160,10 @@ def _new_ranges(plan: Plan, echo: EchoedPrompt) -> list[MediaRange]:
     try:
         for item in old:
             span = next(queues[item.modality])
-            if span.offset != item.offset or span.length != item.length:
+            if span.offset == item.offset and span.length != item.length:
+                change = f"the {item.modality} at position {item.offset} from {item.length} tokens to {span.length}"
+                raise _mismatch(change, f": the engine's {item.modality} settings have changed, which takes {change}")
+            if span.offset != item.offset:
                 raise _mismatch(f"the {item.modality} at position {item.offset} has moved")
         return [next(queues[placeholder.attachment.modality]) for placeholder in new]
     except (KeyError, StopIteration):

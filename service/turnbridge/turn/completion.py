@@ -58,6 +58,7 @@ class Completion:
             token_ids=plan.tail.token_ids + done,
             expected=plan.branch.expanded,
             media=[*plan.branch.media, *(placeholder.attachment for placeholder in plan.tail.placeholders)],
+            placeholder_ids=plan.special.placeholder_ids,
             sampling=structs.replace(
                 sampling,
                 max_tokens=max_tokens,

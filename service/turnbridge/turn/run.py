@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing
 
 from blake3 import blake3
 from msgspec import Struct, structs
@@ -13,9 +13,9 @@ from turnbridge.chat import Call, Message, join_messages
 from turnbridge.concurrency import TEXT_COST, offload
 from turnbridge.engine.client import Session
 from turnbridge.engine.errors import explain
-from turnbridge.engine.health import Engine
+from turnbridge.engine.pool import EnginePool
 from turnbridge.engine.protocol import ONE_TOKEN, EngineFailure
-from turnbridge.engine.retries import Retries
+from turnbridge.engine.retries import EngineCalls
 from turnbridge.errors import Damaged, EngineUnavailable, InvalidRequest, TooLarge
 from turnbridge.history.digests import digest_messages, digest_setup
 from turnbridge.logs import fields
@@ -42,9 +42,18 @@ class Context(Struct, frozen=True):
     """What every turn of a service uses."""
 
     renderer: Renderer
-    engine: Engine
+    engines: EnginePool
     settings: Settings
     metrics: Metrics
+
+
+@asynccontextmanager
+async def _turn_timeout(seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise EngineUnavailable(f"The engine did not end the reply in {seconds:g} s (turn_timeout).") from None
 
 
 class TurnRun:
@@ -53,16 +62,16 @@ class TurnRun:
         self.is_storing = False
         """Once this is set, the run must not be cancelled."""
         self._renderer, self._settings, self._metrics = context.renderer, context.settings, context.metrics
-        self._retries = Retries(context.engine, context.settings, context.metrics)
         self._rollout = rollout
         self._request = request
         self._turn_id = turn_id
+        self._calls = EngineCalls(context.engines, self._session(), context.settings, context.metrics)
 
     async def steps(self) -> AsyncGenerator[Prompt | TurnDelta | Turn]:
         """The prompt once it is checked, then the deltas of a streamed reply, then the stored turn."""
         await self._settle_parent()
         rollout, request = self._rollout, self._request
-        with rollout.tree.reserve_position(request.parent) as position:
+        with rollout.tree.reserve_position(request.parent) as position, closing(self._calls):
             plan = await self._plan(position)
             completion = Completion(plan, self._renderer.decode)
             parser = self._renderer.parser(plan.branch.setup, plan.tail, plan.sampling.stops)
@@ -93,12 +102,13 @@ class TurnRun:
     async def count_prompt(self) -> int:
         """The expanded tokens that the prompt would have. Measuring new media takes one engine call."""
         await self._settle_parent()
-        plan = structs.replace(await self._plan(b""), sampling=ONE_TOKEN, budget=None, bans_phrases=False)
-        if not plan.tail.placeholders:
-            return plan.branch.num_tokens + len(plan.tail.token_ids)
-        completion = Completion(plan, self._renderer.decode)
-        async for _ in self._sample(completion):
-            pass
+        with closing(self._calls):
+            plan = structs.replace(await self._plan(b""), sampling=ONE_TOKEN, budget=None, bans_phrases=False)
+            if not plan.tail.placeholders:
+                return plan.branch.num_tokens + len(plan.tail.token_ids)
+            completion = Completion(plan, self._renderer.decode)
+            async for _ in self._sample(completion):
+                pass
         return completion.num_prompt
 
     # Render and plan
@@ -134,7 +144,7 @@ class TurnRun:
             await rollout.mend_media(request.files.values())
         branch = await rollout.branch(request.parent) if request.parent else Branch(request.setup)
         began = time.perf_counter()
-        engine = await self._retries.ready()
+        engine = await self._calls.ready()
         self.engine_seconds += time.perf_counter() - began
 
         seed_salt = b"%s/%d" % (position, rollout.seed_index) if rollout.seed_index else position
@@ -172,45 +182,43 @@ class TurnRun:
 
     async def _sample(self, completion: Completion) -> AsyncGenerator[tuple[Generation, list[int], list[float]]]:
         """Calls the engine until the reply is whole. It yields checked tokens: as they come, or else all at the end."""
-        plan, session, limit = completion.plan, self._session(), self._settings.turn_timeout
+        plan, calls, is_streamed = completion.plan, self._calls, self._request.stream
         began, num_yielded = time.perf_counter(), 0
-        try:
-            async with asyncio.timeout(limit):
-                while not completion.finish_reason:
-                    if await self._retries.ready() != plan.engine:
-                        raise EngineUnavailable("The engine came back with other flags while this turn ran.")
-                    is_live = session.stream and not completion.is_measuring
-                    generation = completion.next_generation()
-                    call, client = generation.request, self._retries.engine.client
-                    try:
-                        chunks = client.generate(call, await self._files_for(generation), session, plan.engine)
-                        async with aclosing(chunks):
-                            async for chunk in chunks:
-                                received = time.perf_counter()
-                                generation.add(chunk)
-                                if is_live and chunk.token_ids:
-                                    num_yielded += len(chunk.token_ids)
-                                    yield generation, chunk.token_ids, chunk.logprobs
-                                began += time.perf_counter() - received  # that time was ours, not the engine's
-                    except EngineFailure as failure:
-                        if num_yielded > len(completion.token_ids):  # their routing and weight versions never came
-                            raise EngineUnavailable(f"The stream broke off. {explain(failure)}") from failure
-                        new_media = [placeholder.attachment for placeholder in plan.tail.placeholders]
-                        await self._retries.failed(failure, new_media, session.adapter)
-                        continue
+        async with _turn_timeout(self._settings.turn_timeout):
+            while not completion.finish_reason:
+                if (engine := await calls.ready()) is not plan.engine and engine.differences(plan.engine):
+                    raise EngineUnavailable("The engine came back with other flags while this turn ran.")
+                is_live, generation = is_streamed and not completion.is_measuring, completion.next_generation()
+                try:
+                    async with aclosing(
+                        calls.generate(generation.request, await self._files_for(generation))
+                    ) as chunks:
+                        async for chunk in chunks:
+                            received = time.perf_counter()
+                            generation.add(chunk)
+                            if is_live and chunk.token_ids:
+                                num_yielded += len(chunk.token_ids)
+                                yield generation, chunk.token_ids, chunk.logprobs
+                            began += time.perf_counter() - received  # that time was ours, not the engine's
+                except EngineFailure as failure:
+                    if num_yielded > len(completion.token_ids):  # their routing and weight versions never came
+                        raise EngineUnavailable(f"The stream broke off. {explain(failure)}") from failure
+                    completion.restarts += calls.was_discarded(failure)
+                    await calls.failed(failure, [placeholder.attachment for placeholder in plan.tail.placeholders])
+                    continue
 
-                    completion.accept(generation)
-                    if num_yielded > len(completion.token_ids):
-                        raise EngineUnavailable("The engine aborted a streamed reply that cannot be resumed exactly.")
-                    if session.stream and num_yielded < len(completion.token_ids):  # the measuring token was kept
-                        num_yielded += 1
-                        yield generation, generation.token_ids, generation.logprobs
-                    is_aborted = generation.finish_reason == "abort"
-                    await self._retries.answered(num_tokens=len(generation.token_ids), is_aborted=is_aborted)
-        except TimeoutError:
-            raise EngineUnavailable(f"The engine did not end the reply in {limit:g} s (turn_timeout).") from None
+                completion.accept(generation)
+                if num_yielded > len(completion.token_ids):
+                    raise EngineUnavailable("The engine aborted a streamed reply that cannot be resumed exactly.")
+                if is_streamed and num_yielded < len(completion.token_ids):  # the measuring token was kept
+                    num_yielded += 1
+                    yield generation, generation.token_ids, generation.logprobs
+                await calls.answered(
+                    num_tokens=len(generation.token_ids), is_aborted=generation.finish_reason == "abort"
+                )
+        calls.close()
         self.engine_seconds += time.perf_counter() - began
-        if not session.stream:
+        if not is_streamed:
             yield generation, completion.token_ids, []
 
     def _session(self) -> Session:
@@ -230,13 +238,13 @@ class TurnRun:
 
     async def _files_for(self, generation: Generation) -> list[MediaFile]:
         """The files whose data the engine needs: from the request if it brought them, or else from the store."""
-        hashes = self._retries.media_to_send([item.hash for item in generation.request.media])
+        hashes = self._calls.media_to_send(generation.request)
         sent, read = self._request.files, self._rollout.read_media
         return [sent.get(key) or await asyncio.to_thread(read, key) for key in hashes]
 
     def _prompt(self, plan: Plan, generation: Generation) -> Prompt:
         assert generation.tail is not None
-        model, tail = self._rollout.options.adapter or plan.engine.model, generation.tail.token_ids
+        model, tail = self._calls.session.adapter or plan.engine.model, generation.tail.token_ids
         return Prompt(model, plan.branch.expanded, tail, plan.branch.num_tokens + len(tail))
 
     # Store
@@ -266,7 +274,7 @@ class TurnRun:
             restarts=completion.restarts,
             label=request.label,
             model=plan.engine.model,
-            adapter=self._rollout.options.adapter,
+            adapter=self._calls.session.adapter,
         )
 
     def _with_ids(self, calls: tuple[Call, ...], branch: Branch) -> tuple[Call, ...]:

@@ -27,3 +27,8 @@ class PolicyStatus(Struct, frozen=True):
     version: Annotated[str | None, doc("The expected version. Null until one has been set or seen.")]
     adapter: str | None
     engines: list[EngineStatus]
+
+
+class Readiness(Struct, frozen=True, omit_defaults=True):
+    status: Literal["ready"]
+    problems: Annotated[list[str], doc("What is wrong with the engines that get no turns.")] = []

@@ -2,6 +2,8 @@
 
 import asyncio
 import collections
+import random
+import time
 
 from aiohttp import web
 
@@ -28,7 +30,11 @@ class FakeEngine:
         self.num_sampled = collections.Counter()  # by rank
         self.sampler = Sampler(self.checkpoint, self.options)
         self.scheduler = Scheduler()
-        self.caches = collections.defaultdict(MediaCache)  # by rank
+        self.caches = collections.defaultdict(MediaCache)  # by rank and API server
+        self.started_at = time.time()
+        self.weights = "base"  # what it really holds, whatever version it reports
+        self.loras = {}  # the path of each that was loaded, by name
+        self.failing_paths = set()  # loading one of these fails half-way
         self._faults = collections.deque()
         self._runner = None
 
@@ -69,6 +75,7 @@ class FakeEngine:
         self.clear_media_cache()
         self.resume()
         self.set_weight_version("default")
+        self.weights, self.loras, self.started_at = "base", {}, time.time()
 
     async def __aenter__(self):
         await self.start()
@@ -92,6 +99,10 @@ class FakeEngine:
             self.exchanges.append(exchange)
         self.scheduler.tell_observers()
         return self._faults.popleft() if self._faults else None
+
+    def server_of(self, request):
+        """The API server that took the request's connection."""
+        return random.Random(str(request.transport.get_extra_info("peername"))).randrange(self.options.api_servers)
 
     def hold(self):
         """Close the gate: requests are accepted, and sample nothing until `release`."""

@@ -21,7 +21,8 @@ class Exchange(msgspec.Struct):
     prompt: list[int] = []  # expanded
     media: list[Seen] = []
     completion: list[int] = []
-    versions: list[str] = []  # the weights behind each token of the completion
+    versions: list[str] = []  # the version that the engine named for each token of the completion
+    weights: list[str] = []  # the weights that really sampled each: a LoRA's, or else the model's
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     status: int | None = None  # an error's code even inside a stream; None while running, or if the connection broke
@@ -111,14 +112,15 @@ class Generation:
             )
         if not exchange.request.get("token_ids"):
             raise Refusal("token_ids must have at least 1 item")
-        if (model := exchange.request.get("model")) not in (None, engine.model_name, *options.adapters):
+        if (model := exchange.request.get("model")) not in (None, engine.model_name, *options.adapters, *engine.loras):
             raise Refusal(f"The model `{model}` does not exist.", 404, "model")
         if options.shape == "rust" and params.logit_bias:
             raise Refusal("logit_bias is not supported.")
         exchange.rank = int(exchange.headers.get("x-data-parallel-rank", engine.num_requests % options.ranks))
         if not 0 <= exchange.rank < options.ranks:
             raise Refusal(f"data_parallel_rank {exchange.rank} is out of range [0, {options.ranks}).")
-        prompt = Prompt(engine.checkpoint, options, engine.caches[exchange.rank], exchange.request)
+        server = engine.server_of(self._request) if options.api_servers > 1 else 0
+        prompt = Prompt(engine.checkpoint, options, engine.caches[exchange.rank, server], exchange.request)
         exchange.prompt, exchange.media = prompt.token_ids, prompt.media
         return params, prompt
 
@@ -173,6 +175,9 @@ class Generation:
                 return
             exchange.completion += completion.token_ids[done:end]
             exchange.versions += [scheduler.weight_version] * (end - done)
+            exchange.weights += [self._engine.loras.get(exchange.request.get("model"), self._engine.weights)] * (
+                end - done
+            )
             self._engine.num_sampled[exchange.rank] += end - done
             if streaming and end < total:
                 await self._stream.write(event(writer.next_chunk()))

@@ -15,6 +15,9 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     api_key: str | None = None
     max_model_len: int = 32768
     ranks: int = 1
+    api_servers: int = 1  # each has its own media cache, and a connection stays with one
+    weight_routes: bool = True
+    health_delay: float = 0.0
     logprobs_mode: Literal["processed_logprobs", "raw_logprobs"] = "processed_logprobs"
     routing: Routing | None = Routing()
     sampling_masks: bool = False
@@ -23,6 +26,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     media_tokens: int | None = None  # embeddings for each item; by default 2 to 9, by the file's bytes
     wrap_images: bool = False  # put other tokens around an image's, inside its range, as SmolVLM always does
     decode_media: bool = False  # refuse files that do not decode
+    max_decode_bytes: int = 715_827_880  # of the images that come with their data, at 4 bytes a pixel
     max_media: int = 999  # of one modality in a prompt
 
     seed: int = 0

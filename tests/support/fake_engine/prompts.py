@@ -36,6 +36,7 @@ class Prompt:
         self._checkpoint, self._options, self._cache = checkpoint, options, cache
         self._new = {}  # what this request would add to the cache
         self._keys = []
+        self._num_decoded = 0
         items = [(modality, self._digests(modality, parts)) for modality, parts in self._sort_parts(body).items()]
         try:
             self.token_ids, self.media = self._expand(body["token_ids"], items)
@@ -94,6 +95,10 @@ class Prompt:
             data = pybase64.b64decode(payload, validate=True)
         except ValueError as error:
             raise Refusal(str(error)) from error
+        if modality == "image" and data.startswith(b"\x89PNG"):
+            self._num_decoded += 4 * int.from_bytes(data[16:20]) * int.from_bytes(data[20:24])
+            if self._num_decoded > self._options.max_decode_bytes:
+                raise Refusal("Request decoded media exceeds VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES.")
         if self._options.decode_media:
             try:
                 _decode(modality, data)

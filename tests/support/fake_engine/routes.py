@@ -10,6 +10,8 @@ from tests.support.fake_engine.faults import JsonFault, Refusal
 from tests.support.fake_engine.generation import Exchange, Generation, json_response
 from tests.support.fake_engine.options import Options
 
+WEIGHT_ROUTES = {"/pause", "/resume", "/is_paused", "/weight_info", "/update_weight_version", "/collective_rpc"}
+
 
 class Routes:
     def __init__(self, engine):
@@ -24,6 +26,7 @@ class Routes:
             "/v1/models": self._models,
             "/metrics": self._metrics,
             "/is_paused": self._is_paused,
+            "/weight_info": self._weight_info,
             "/fake/exchanges": self._exchanges,
             "/fake/stats": self._stats,
         }.items():
@@ -34,6 +37,9 @@ class Routes:
             "/pause": self._pause,
             "/resume": self._resume,
             "/update_weight_version": self._update_weight_version,
+            "/collective_rpc": self._reload_weights,
+            "/v1/load_lora_adapter": self._load_lora,
+            "/v1/unload_lora_adapter": self._unload_lora,
             "/reset_mm_cache": self._reset_mm_cache,
             "/fake/script": self._script,
             "/fake/faults": self._faults,
@@ -50,6 +56,8 @@ class Routes:
         guarded = request.path.startswith(("/v1/", "/inference/"))
         if key and guarded and request.headers.get("authorization") != f"Bearer {key}":
             return json_response({"error": "Unauthorized"}, 401)
+        if request.path in WEIGHT_ROUTES and not self._engine.options.weight_routes:
+            return json_response({"detail": "Not Found"}, 404)
         return await handler(request)
 
     async def _generate(self, request):
@@ -64,6 +72,7 @@ class Routes:
         return await Generation(self._engine, request, Exchange(fields, headers, len(body))).respond()
 
     async def _health(self, request):
+        await asyncio.sleep(self._engine.options.health_delay)
         return web.Response()
 
     async def _version(self, request):
@@ -71,7 +80,10 @@ class Routes:
 
     async def _models(self, request):
         name, options = self._engine.model_name, self._engine.options
-        cards = [(name, None, options.max_model_len), *((adapter, name, None) for adapter in options.adapters)]
+        cards = [
+            (name, None, options.max_model_len),
+            *((adapter, name, None) for adapter in [*options.adapters, *self._engine.loras]),
+        ]
         data = [
             {"id": card, "object": "model", "owned_by": "vllm", "root": card, "parent": parent, "max_model_len": length}
             for card, parent, length in cards
@@ -85,7 +97,8 @@ class Routes:
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": None})
 
     async def _metrics(self, request):
-        engine, lines = self._engine, []
+        engine = self._engine
+        lines = [f"process_start_time_seconds {engine.started_at}"] if engine.options.api_servers == 1 else []
         running = collections.Counter(run.rank for run in engine.scheduler.runs)
         for name, kind, by_rank in [
             ("vllm:num_requests_running", "gauge", running),
@@ -112,6 +125,28 @@ class Routes:
         version = (await request.json())["new_version"]
         self._engine.set_weight_version(version)
         return json_response({"success": True, "new_version": version})
+
+    async def _weight_info(self, request):
+        return json_response({"weight_version": self._engine.scheduler.weight_version})
+
+    async def _reload_weights(self, request):
+        path = (await request.json())["kwargs"]["weights_path"]
+        self._engine.weights = "a mix" if path in self._engine.failing_paths else path
+        if path in self._engine.failing_paths:
+            return json_response(Refusal("Call to collective_rpc method failed", 500).body, 500)
+        return json_response({"results": [None]})
+
+    async def _load_lora(self, request):
+        body = await request.json()
+        if body["lora_path"] in self._engine.failing_paths:
+            return json_response(Refusal("No adapter found", 404).body, 404)
+        self._engine.loras[body["lora_name"]] = body["lora_path"]
+        return web.Response()
+
+    async def _unload_lora(self, request):
+        if self._engine.loras.pop((await request.json())["lora_name"], None) is None:
+            return json_response(Refusal("The lora adapter cannot be found.", 404).body, 404)
+        return web.Response()
 
     async def _reset_mm_cache(self, request):
         self._engine.clear_media_cache()
