@@ -69,7 +69,6 @@ async def started(command, config=None, **settings):
 async def test_by_default_the_child_is_on_a_private_socket(program, monkeypatch, tmp_path):
     (long := tmp_path / ("x" * 120)).mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(long))
-    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
     monkeypatch.setenv("TURNBRIDGE_API_KEY", "the operator's")
     async with started(command := program(), engine_api_key="secret", engine_args=["--seed", "1"]) as child:
         report, path = await report_of(command), Path(child.url.removeprefix("unix:"))
@@ -77,7 +76,7 @@ async def test_by_default_the_child_is_on_a_private_socket(program, monkeypatch,
             *["serve", "org/model", "--enable-scale-out", "--logprobs-mode", "processed_logprobs"],
             *["--disable-uvicorn-access-log", "--uds", str(path), "--seed", "1"],
         ]
-        wanted = {"VLLM_API_KEY": "secret", "VLLM_SERVER_DEV_MODE": "0", "VLLM_NO_USAGE_STATS": "1"}
+        wanted = {"VLLM_API_KEY": "secret", "VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
         assert {name: report["env"][name] for name in wanted} == wanted
         assert "TURNBRIDGE_API_KEY" not in set(report["env"])
         assert len(str(path)) < 100

@@ -154,7 +154,9 @@ async def test_every_route_answers_as_described(start, engine):
     await call("POST", "/rollouts/{id}/finish", {"reward": 0.5}, id=id)
     await call("DELETE", "/rollouts/{id}", status=204, id=id)
 
-    for path in ("/healthz", "/readyz", "/metrics", "/openapi.json", "/ui"):
+    await call("PUT", "/policy", {"version": "1"})
+    await call("DELETE", "/policy", status=204)
+    for path in ("/policy", "/healthz", "/readyz", "/metrics", "/openapi.json", "/ui"):
         await call("GET", path)
     await call("GET", "/ui/", status=308)
     for file in ("app.js", "style.css", "icon.svg"):

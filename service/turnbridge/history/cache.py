@@ -45,19 +45,25 @@ class HistoryCache:
     def __init__(self) -> None:
         self.prefixes: dict[bytes, Prefix] = {}
         self.tool_sets: dict[bytes, ToolSet] = {}
-
-    @property
-    def weight(self) -> int:
-        """About how much memory it holds. The prefixes of one history share their digests."""
-        lengths = [len(prefix.history.digests) for prefix in self.prefixes.values()]
-        tools = sum(tool_set.weight for tool_set in self.tool_sets.values())
-        return 512 * max(lengths, default=0) + 16 * sum(lengths) + 1024 * len(lengths) + tools
+        self.weight = 0
+        """About how much memory it holds."""
 
     def add_prefix(self, key: bytes, prefix: Prefix) -> None:
         _put(self.prefixes, key, prefix, _MAX_PREFIXES)
+        self._weigh()
 
     def add_tool_set(self, key: bytes, tool_set: ToolSet) -> None:
+        is_new = key not in self.tool_sets
         _put(self.tool_sets, key, tool_set, _MAX_TOOL_SETS)
+        if is_new:
+            self._weigh()
+
+    def _weigh(self) -> None:
+        lengths = [
+            len(prefix.history.digests) for prefix in self.prefixes.values()
+        ]  # one history's share their digests
+        tools = sum(tool_set.weight for tool_set in self.tool_sets.values())
+        self.weight = 512 * max(lengths, default=0) + 16 * sum(lengths) + 1024 * len(lengths) + tools
 
 
 def _put(entries: dict[bytes, T], key: bytes, value: T, capacity: int) -> None:

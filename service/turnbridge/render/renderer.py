@@ -130,8 +130,9 @@ class Renderer:
             ordered += run
         return ordered
 
-    def parser(self, setup: Setup, tail: Tail, stops: Sequence[str]) -> ReplyParser:
-        return ReplyParser(self._vocab, self._reply_syntax, self.stop_token_ids, setup, tail, stops)
+    def parser(self, setup: Setup, tail: Tail, stops: Sequence[str], *, keeps_stop: bool = False) -> ReplyParser:
+        """With `keeps_stop`, the text ends after a stop string, and not before it."""
+        return ReplyParser(self._vocab, self._reply_syntax, self.stop_token_ids, setup, tail, stops, keeps_stop)
 
     def new_call_id(self, seed: str) -> str:
         return self.abilities.format.new_call_id(seed)

@@ -74,7 +74,9 @@ class TurnRun:
         with rollout.tree.reserve_position(request.parent) as position, closing(self._calls):
             plan = await self._plan(position)
             completion = Completion(plan, self._renderer.decode)
-            parser = self._renderer.parser(plan.branch.setup, plan.tail, plan.sampling.stops)
+            parser = self._renderer.parser(
+                plan.branch.setup, plan.tail, plan.sampling.stops, keeps_stop=request.keeps_stop_string
+            )
 
             has_begun = False
             async with aclosing(self._sample(completion)) as pieces:

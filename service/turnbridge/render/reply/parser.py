@@ -35,11 +35,12 @@ class ReplyParser:
         setup: Setup,
         tail: Tail,
         stops: Sequence[str],
+        keeps_stop: bool,
     ) -> None:
         self._vocab = vocab
         self._markup_ids = syntax.markup_ids
         self._stop_ids = stop_ids
-        self._stops = stops
+        self._stops, self._keeps_stop = stops, keeps_stop
         self._carry = tail.carry
         self._scanner = Scanner(syntax, setup.tools, tail.in_reasoning)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -70,7 +71,7 @@ class ReplyParser:
             at = text.find(stop_reason, max(0, len(self._held) - len(stop_reason) + 1))
             at = at if at >= 0 else text.rfind(stop_reason)
             if 0 <= at < end:
-                end = at
+                end = at + len(stop_reason) * self._keeps_stop
 
         scanner = self._scanner
         delta = scanner.finish(text[:end], text[end:])
