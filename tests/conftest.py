@@ -11,7 +11,7 @@ from tests.support.paths import ROOT
 from tests.support.real_engine import ENGINES, omni_engine, rust_engine, smolvlm_engine, vl_engine  # noqa: F401
 
 # A test gets the marker `extra` if it is in one of these folders, or uses one of these fixtures or helpers.
-EXTRA_FOLDERS = ("tests/chaos", "tests/deploy")
+EXTRA_FOLDERS = ("tests/chaos", "tests/deploy", "tests/trainers")
 EXTRA_FIXTURES = {"page", "rust_engine", "smolvlm_engine", "weights_restored"}  # the last is for a training run
 EXTRA_HELPERS = {"small_disk"}
 
