@@ -3,4 +3,4 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 configMapGenerator:
   - name: turnbridge-proxy
-    files: [haproxy.cfg, group.lua, placement.lua, 503.http]
+    files: [haproxy.cfg, group.lua, key.lua, placement.lua, 503.http]

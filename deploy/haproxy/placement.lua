@@ -75,6 +75,15 @@ core.register_task(function()
   end
 end)
 
+-- For key.lua: the servers, by name.
+function known_replicas()
+  local servers = {}
+  for name, replica in pairs(replicas) do
+    servers[name] = replica.server
+  end
+  return servers
+end
+
 core.register_fetches("least_busy", least_busy)
 
 core.register_fetches("place", function(txn)

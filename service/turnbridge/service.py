@@ -102,7 +102,7 @@ class Service:
 
     async def finish(self, rollout: Rollout, request: FinishRequest) -> RolloutSummary:
         async with rollout.lock:
-            rollout.finish(request.reward, request.metadata or {})
+            rollout.finish(request)
             self.turns.cancel(RolloutFinished(f"Rollout {rollout.id} was finished while this turn ran."), rollout.id)
             self.engines.release(rollout.id)
             log.info("rollout finished", extra=fields(rollout=rollout.id))

@@ -23,10 +23,12 @@ async def test_each_key_opens_exactly_its_routes(start):
         is_open = route.access in ("probe", "public")
         is_dialect = route.path.startswith("/rollouts/{id}/v1/")
         assert not (is_open and "rollouts" in route.path)
-        for key, opens in [("", is_open), (other["api_key"], is_open), (mine["api_key"], is_open or is_dialect)]:
+        is_fixed = route.path.startswith("/v1/")  # there, any rollout's key opens that rollout
+        keys = {"": is_open, other["api_key"]: is_open or is_fixed, mine["api_key"]: is_open or is_fixed or is_dialect}
+        for key, opens in keys.items():
             for headers in ({"Authorization": f"Bearer {key}"}, {"x-api-key": key}):
                 assert (await status(api, route.method, path, **headers) != 401) == opens, route.path
-        assert await status(api, route.method, path, **{"x-api-key": "operator"}) != 401
+        assert (await status(api, route.method, path, **{"x-api-key": "operator"}) == 401) == is_fixed
     for path in ("/healthz", "/readyz", "/metrics"):
         assert await status(api, "GET", path) == 200
 

@@ -3,6 +3,7 @@
 import json
 import re
 from fnmatch import fnmatch
+from functools import partial
 from urllib.parse import quote
 
 import msgspec
@@ -139,11 +140,16 @@ async def test_every_route_answers_as_described(start, engine):
     assert first["routed_experts"] and first["sampling_mask"] and first["media"] and second["tool_call_errors"]
     events = await call("POST", TURNS, {"parent": second["id"], "messages": HELLO, "stream": True}, id=id)
     assert set(events) == {"delta", "turn"}
-    await use_dialects(call, id)
+    await use_dialects(call, "/rollouts/{id}/v1", id=id)
+    key = (await call("GET", "/rollouts/{id}", id=id))["api_key"]
+    await use_dialects(partial(call, headers={"x-api-key": key}), "/v1")
 
     for query in ({}, {"messages": "true", "media": "table"}, {"leaf": first["id"], "routed_experts": "false"}):
         for accept in ("application/json", "application/msgpack"):
             assert (await call("GET", SAMPLES, query=query, headers={"Accept": accept}, id=id))["samples"]
+    for query in ({}, {"messages": "true", "media": "table", "abandoned": "false", "id": id}):
+        for accept in ("application/json", "application/msgpack"):
+            assert (await call("GET", "/samples", query=query, headers={"Accept": accept}))["samples"]
     assert (await call("GET", "/rollouts", query={"metadata.step": "3", "limit": 1}))["rollouts"]
     await call("POST", "/rollouts/{id}/audit", query={"leaf": second["id"]}, id=id)
     await call("GET", "/rollouts/{id}/outline", id=id)
@@ -151,7 +157,8 @@ async def test_every_route_answers_as_described(start, engine):
     for turn in (await call("GET", "/rollouts/{id}", id=id))["turns"]:
         await call("GET", "/rollouts/{id}/turns/{turn}/view", id=id, turn=turn["id"])
     await call("POST", "/rollouts/{id}/finish", id=id)
-    await call("POST", "/rollouts/{id}/finish", {"reward": 0.5}, id=id)
+    await call("POST", "/rollouts/{id}/finish", {"reward": 0.5, "turn_rewards": {first["id"]: 1}}, id=id)
+    await call("DELETE", "/rollouts", query={"failed": "true"})
     await call("DELETE", "/rollouts/{id}", status=204, id=id)
 
     await call("PUT", "/policy", {"version": "1"})
@@ -164,18 +171,19 @@ async def test_every_route_answers_as_described(start, engine):
     assert call.succeeded == OPERATIONS, "call each new route here"
 
 
-async def use_dialects(call, id):
+async def use_dialects(call, base, **names):
     """Their bodies are the vendors' to describe. The document has their media types, keys and errors."""
-    base = "/rollouts/{id}/v1"
-    model = (await call("GET", f"{base}/models", id=id))["data"][0]["id"]
-    await call("GET", f"{base}/models/{{name}}", id=id, name=quote(model, safe=""))
+    call = partial(call, **names)
+    await call("GET", f"{base}/rollout")
+    model = (await call("GET", f"{base}/models"))["data"][0]["id"]
+    await call("GET", f"{base}/models/{{name}}", name=quote(model, safe=""))
     chat, responses = {"model": model, "messages": HELLO, "max_tokens": 8}, {"model": model, "input": "Hello"}
     for path, body in (("chat/completions", chat), ("messages", chat), ("responses", responses)):
         for stream in (False, True):
-            assert await call("POST", f"{base}/{path}", body | {"stream": stream}, id=id)
-        await call("POST", f"{base}/{path}", {"model": model, "messages": 1, "input": 1}, status=400, id=id)
-    await call("POST", f"{base}/messages/count_tokens", chat, id=id)
-    await call("POST", f"{base}/responses/input_tokens", responses, id=id)
+            assert await call("POST", f"{base}/{path}", body | {"stream": stream})
+        await call("POST", f"{base}/{path}", {"model": model, "messages": 1, "input": 1}, status=400)
+    await call("POST", f"{base}/messages/count_tokens", chat)
+    await call("POST", f"{base}/responses/input_tokens", responses)
 
 
 async def test_failures_are_as_described(start, engine):

@@ -31,19 +31,35 @@ def authorize(request: web.Request, access: Access, service: Service) -> bool:
         return False
     if operator_key is None:
         _refuse_web_pages(request, service.settings.public_url)
+    if access == "rollout" and "id" not in request.match_info:
+        # At the fixed URL the key names the rollout. From here on, the request is like one that has the id in its path.
+        request.match_info["id"] = _named_rollout(request, service)
+    if operator_key is None or access == "public" or _holds(request, operator_key):
         return False
-    if access == "public" or _holds(request, operator_key):
-        return False
-    if access == "rollout" and _holds(request, service.store.key_of(request.match_info["id"])):
-        return True
+    if access == "rollout":
+        rollout_id = request.match_info["id"]
+        if any(service.store.rollout_of(key, rollout_id) == rollout_id for key in _offered_keys(request)):
+            return True
     needed = "this rollout's key or the operator's" if access == "rollout" else "the operator's key"
     raise Unauthorized(f"This route needs {needed}, as a bearer token or in x-api-key.")
 
 
-def _holds(request: web.Request, key: str) -> bool:
+def _offered_keys(request: web.Request) -> tuple[str, str]:
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-    return any(hmac.compare_digest(text.encode(errors="replace"), key.encode()) for text in offered)
+    return token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+
+
+def _holds(request: web.Request, key: str) -> bool:
+    return any(hmac.compare_digest(text.encode(errors="replace"), key.encode()) for text in _offered_keys(request))
+
+
+def _named_rollout(request: web.Request, service: Service) -> str:
+    named = {rollout_id for key in _offered_keys(request) if (rollout_id := service.store.rollout_of(key))}
+    if len(named) > 1:
+        raise Unauthorized("The bearer token and x-api-key are the keys of two different rollouts.")
+    if not named:
+        raise Unauthorized("At /v1 the key says which rollout. Send its api_key as a bearer token or in x-api-key.")
+    return named.pop()
 
 
 def _refuse_web_pages(request: web.Request, public_url: str | None) -> None:

@@ -1,10 +1,11 @@
-"""The routes under a rollout's base URL, for harnesses that resend their whole history."""
+"""The routes under a rollout's base URL and under the fixed `/v1`, for harnesses that resend their whole history."""
 
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from aiohttp import web
+from msgspec import structs
 
 from turnbridge.api.http import (
     SERVICE,
@@ -33,7 +34,7 @@ from turnbridge.wire.arrays import to_json
 
 Json = dict[str, Any]
 
-_BASE = "/rollouts/{id}/v1"
+_LABEL = "X-Turn-Label"
 _OPENAI = "https://platform.openai.com/docs/api-reference"
 _ANTHROPIC = "https://docs.anthropic.com/en/api"
 
@@ -43,9 +44,18 @@ async def _read(kind: type[Dialect], request: web.Request, rollout: Rollout) -> 
     return await read_request(await read_body(request) or b"{}", kind, rollout, service.renderer, service.settings)
 
 
+def _labelled(sent: HarnessRequest, request: web.Request) -> HarnessRequest:
+    """The header's label takes the place of the request's `model`."""
+    if not (label := request.headers.get(_LABEL)):
+        return sent
+    if len(label) > 256 or not label.isprintable():
+        raise InvalidRequest(f"{_LABEL} must be at most 256 printable characters, in UTF-8.", _LABEL)
+    return structs.replace(sent, turn=structs.replace(sent.turn, label=label), identity=[*sent.identity, label])
+
+
 async def take_turn(kind: type[Dialect], request: web.Request) -> web.StreamResponse:
     with request.app[SERVICE].store.open(request.match_info["id"]) as rollout:
-        sent = await _read(kind, request, rollout)
+        sent = _labelled(await _read(kind, request, rollout), request)
         if kind.prefills and (last := sent.turn.messages[-1]).role == "assistant":
             raise InvalidRequest("Prefilling a reply is not supported: end with a user message.", last.origin)
         siblings = sent.turns(idempotency_key(request), retry_count(request), trace_headers(request))
@@ -58,6 +68,12 @@ async def count_tokens(kind: type[Dialect], extra: Json, request: web.Request) -
         sent = await _read(kind, request, rollout)
         num_tokens = await TurnRun(service.context, rollout, sent.turn, "").count_prompt()
     return json_response(to_json(extra | {"input_tokens": num_tokens}))
+
+
+async def name_rollout(request: web.Request) -> web.Response:
+    """The proxy asks this of each replica, to find the one that knows a key with no id in it."""
+    with request.app[SERVICE].store.open(request.match_info["id"]) as rollout:
+        return json_response(to_json({"id": rollout.id}))
 
 
 async def list_models(request: web.Request) -> web.Response:
@@ -89,16 +105,17 @@ async def _model(request: web.Request) -> Json:
 
 def _turn(path: str, kind: type[Dialect], form: ErrorForm, name: str, reference: str) -> Route:
     doc = Doc(f"Take a turn in {name}", Json, body=Json, events={"message": Any}, reference=reference)
-    return Route("POST", _BASE + path, partial(take_turn, kind), "rollout", form, is_turn=True, doc=doc)
+    return Route("POST", path, partial(take_turn, kind), "rollout", form, is_turn=True, doc=doc)
 
 
 def _count(path: str, kind: type[Dialect], form: ErrorForm, extra: Json, reference: str) -> Route:
     errors = (InvalidMedia, UnsupportedContent, ContextLengthExceeded, EngineUnavailable)
     doc = Doc("Count a prompt's tokens, and store nothing", Json, body=Json, errors=errors, reference=reference)
-    return Route("POST", _BASE + path, partial(count_tokens, kind, extra), "rollout", form, doc=doc)
+    return Route("POST", path, partial(count_tokens, kind, extra), "rollout", form, doc=doc)
 
 
-ROUTES = (
+_ROUTES = (
+    Route("GET", "/rollout", name_rollout, "rollout", doc=Doc("Say which rollout the key opens", dict[str, str])),
     _turn("/chat/completions", Chat, openai_error, "OpenAI's Chat Completions", f"{_OPENAI}/chat"),
     _turn("/responses", Responses, responses_error, "OpenAI's Responses", f"{_OPENAI}/responses"),
     _turn("/messages", Messages, anthropic_error, "Anthropic's Messages", f"{_ANTHROPIC}/messages"),
@@ -111,12 +128,13 @@ ROUTES = (
         f"{_OPENAI}/responses",
     ),
     *(
-        Route(
-            "GET", _BASE + path, handler, "rollout", openai_error, doc=Doc(summary, Json, errors=(EngineUnavailable,))
-        )
+        Route("GET", path, handler, "rollout", openai_error, doc=Doc(summary, Json, errors=(EngineUnavailable,)))
         for path, handler, summary in (
             ("/models", list_models, "List the one model"),
             ("/models/{name:.+}", get_model, "Describe the model, under any name"),
         )
     ),
+)
+ROUTES = tuple(
+    structs.replace(route, path=base + route.path) for base in ("/rollouts/{id}/v1", "/v1") for route in _ROUTES
 )

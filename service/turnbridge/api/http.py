@@ -134,7 +134,7 @@ def read_query(request: web.Request, shape: type[Q]) -> Q:
     kinds = {field.encode_name: field.default_factory for field in msgspec.structs.fields(shape)}
     values: dict[str, object] = {}
     nested: dict[str, dict[str, str]] = {}
-    for key in request.query:
+    for key in dict.fromkeys(request.query):
         given = request.query.getall(key)
         name, dot, inner = key.partition(".")
         if kinds.get(key) is list:

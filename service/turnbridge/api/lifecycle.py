@@ -1,15 +1,19 @@
 """Creating, listing, showing, finishing and deleting rollouts."""
 
+import asyncio
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 from msgspec import structs
 
 from turnbridge.api.http import SERVICE, Doc, Route, json_response, read_json, read_query
-from turnbridge.errors import StorageFull, UnsupportedContent
+from turnbridge.errors import InvalidRequest, RolloutNotFound, StorageFull, TurnNotFound, UnsupportedContent
 from turnbridge.rollout.flatten import turn_summary
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.rollouts import (
+    Deleted,
+    Filters,
     FinishRequest,
     ListQuery,
     RolloutCreated,
@@ -18,6 +22,8 @@ from turnbridge.wire.rollouts import (
     RolloutSummary,
     RolloutTree,
 )
+
+_DRAIN_CHECK = 0.5  # seconds: a page that is held open must not hold up a shutdown
 
 
 def _addresses(request: web.Request, rollout_id: str) -> dict[str, str]:
@@ -34,7 +40,20 @@ async def create(request: web.Request) -> web.Response:
 
 
 async def list_rollouts(request: web.Request) -> web.Response:
-    return json_response(to_json(await request.app[SERVICE].store.page(read_query(request, ListQuery))))
+    service, query = request.app[SERVICE], read_query(request, ListQuery)
+    if query.wait and query.order != "finished":
+        raise InvalidRequest("wait needs order=finished.", "wait")
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + query.wait
+    with service.store.watch_finishes() as finished:
+        page = await service.store.page(query)
+        while not page.rollouts and clock() < deadline and not service.is_draining:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(finished.wait(), min(deadline - clock(), _DRAIN_CHECK))
+            if finished.is_set():
+                finished.clear()
+                page = await service.store.page(query)
+    return json_response(to_json(page))
 
 
 async def show(request: web.Request) -> web.Response:
@@ -42,8 +61,11 @@ async def show(request: web.Request) -> web.Response:
         damaged = await rollout.damaged_turns()
         fields: dict[str, Any] = structs.asdict(rollout.summary()) | _addresses(request, rollout.id)
         nodes = [node for node in rollout.tree.nodes.values() if node.id not in damaged]
-        records = await rollout.records(nodes)
-    turns = [turn_summary(record, delivered=node.delivered) for node, record in zip(nodes, records, strict=True)]
+        rewards, records = rollout.turn_rewards(), await rollout.records(nodes)
+    turns = [
+        turn_summary(record, rewards.get(record.id), delivered=node.delivered)
+        for node, record in zip(nodes, records, strict=True)
+    ]
     tree = RolloutTree(**fields, options=rollout.options, turns=turns, damaged_turns=sorted(damaged))
     return json_response(to_json(tree))
 
@@ -61,6 +83,20 @@ async def delete(request: web.Request) -> web.Response:
     return web.Response(status=204)
 
 
+async def delete_matching(request: web.Request) -> web.Response:
+    """One rollout at a time, each in its own transaction, so that turns run in between."""
+    service, filters = request.app[SERVICE], read_query(request, Filters)
+    if filters == Filters():
+        raise InvalidRequest("Say which rollouts to delete, with a filter such as group, finished or metadata.KEY.")
+    count = 0
+    for rollout_id in await service.store.matching(filters):
+        with suppress(RolloutNotFound), service.store.open(rollout_id, keep=False) as rollout:
+            await service.delete(rollout)
+            count += 1
+        await asyncio.sleep(0)
+    return json_response(to_json(Deleted(count)))
+
+
 ROUTES = (
     Route(
         "POST",
@@ -74,7 +110,13 @@ ROUTES = (
         "POST",
         "/rollouts/{id}/finish",
         finish,
-        doc=Doc("Finish a rollout", RolloutSummary, body=FinishRequest, errors=(StorageFull,)),
+        doc=Doc("Finish a rollout", RolloutSummary, body=FinishRequest, errors=(TurnNotFound, StorageFull)),
+    ),
+    Route(
+        "DELETE",
+        "/rollouts",
+        delete_matching,
+        doc=Doc("Delete every rollout that matches", Deleted, query=Filters, errors=(StorageFull,)),
     ),
     Route("DELETE", "/rollouts/{id}", delete, doc=Doc("Delete a rollout", status=204, errors=(StorageFull,))),
 )

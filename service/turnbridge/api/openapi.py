@@ -47,6 +47,7 @@ _TURN_HEADERS = {
     "traceparent": ("W3C trace context, passed on to the engine.", {"type": "string"}),
     "tracestate": ("W3C trace context, passed on to the engine.", {"type": "string"}),
 }
+_LABEL_HEADER: Schema = {"description": "The turn's label, in place of `model`.", "schema": {"type": "string"}}
 _REPLY_HEADERS = {
     "x-should-retry": {"description": "Whether the same request may succeed.", "schema": {"enum": ["true", "false"]}},
     "Retry-After": {"description": "Seconds to wait.", "required": True, "schema": {"type": "integer"}},
@@ -55,7 +56,7 @@ _REPLY_HEADERS = {
 _STATUS_HEADERS = {401: ["WWW-Authenticate"], 429: ["Retry-After"], 503: ["Retry-After"], 507: ["Retry-After"]}
 _KEYS = {
     "operator": "The operator's key. A service with no `--api-key` checks no key.",
-    "rollout": "The `api_key` of the rollout in the path.",
+    "rollout": "The `api_key` of the rollout in the path. At `/v1` it says which rollout.",
 }
 _KEY_FORMS = {
     "Bearer": {"type": "http", "scheme": "bearer"},
@@ -118,6 +119,8 @@ def _types(route: Route, doc: Doc) -> Iterator[Any]:
 
 def _operation(route: Route, doc: Doc, schemas: Schemas) -> Schema:
     keys = {"operator": ["operator"], "rollout": ["operator", "rollout"]}.get(route.access, [])
+    if route.access == "rollout" and "{id}" not in route.path:
+        keys = ["rollout"]
     operation: Schema = {
         "operationId": route.method.lower() + re.sub(r"\W+", "_", template(route).rstrip("}")),
         "summary": doc.summary,
@@ -150,6 +153,8 @@ def _parameters(route: Route, doc: Doc, schemas: Schemas) -> Iterator[Schema]:
     if route.is_turn:
         for name, (text, schema) in _TURN_HEADERS.items():
             yield {"name": name, "in": "header", "description": text, "schema": schema}
+    if route.is_turn and route.access == "rollout":
+        yield {"name": "X-Turn-Label", "in": "header"} | _LABEL_HEADER
 
 
 def _query_parameter(name: str, schema: Schema) -> Schema:
@@ -190,7 +195,7 @@ def _errors(route: Route, doc: Doc) -> set[type[BridgeError]]:
     implied: list[tuple[object, tuple[type[BridgeError], ...]]] = [
         (route.access != "probe", (errors.Unauthorized,)),  # a public route refuses other origins when there is no key
         (route.access in ("operator", "rollout"), (errors.Overloaded, errors.Draining, BridgeError)),
-        ("{id}" in route.path, (errors.RolloutNotFound,)),
+        ("{id}" in route.path or route.access == "rollout", (errors.RolloutNotFound,)),
         (doc.query or doc.body, (errors.InvalidRequest,)),
         (doc.body, (errors.TooLarge,)),
         (route.is_turn, _TURN_ERRORS),

@@ -54,9 +54,10 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
         setup=rollout.setup,
         sampling=sampling,
         stream=bool(sent.stream),
+        label=sent.label,
         trace=trace_headers(request),
         key=key,
-        fingerprint=digest([sent.parent, messages, sampling]) if key else None,
+        fingerprint=digest([sent.parent, messages, sampling, *([sent.label] if sent.label else [])]) if key else None,
     )
 
 

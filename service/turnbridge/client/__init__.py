@@ -1,8 +1,9 @@
 """The Python client. It shares the service's wire types, and imports nothing else of it."""
 
 from turnbridge.client.async_client import AsyncClient, AsyncRollout
+from turnbridge.client.groups import Group
 from turnbridge.client.parts import audio_part, image_part, system, tool_result, user, video_part
-from turnbridge.client.samples import Sample, Turn
+from turnbridge.client.samples import IncompleteExport, Sample, Turn
 from turnbridge.client.sync_client import Client, Rollout
 from turnbridge.client.transport import ConnectionFailed, UnexpectedReply
 from turnbridge.errors import BridgeError
@@ -14,6 +15,8 @@ __all__ = [
     "BridgeError",
     "Client",
     "ConnectionFailed",
+    "Group",
+    "IncompleteExport",
     "Rollout",
     "Sample",
     "Turn",

@@ -4,19 +4,18 @@ import asyncio
 import math
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat, Unpack
 
-from msgspec import Struct
-
-from turnbridge.client import parts
+from turnbridge.client import bulk, parts
 from turnbridge.client.fleet import Fleet
+from turnbridge.client.groups import Group, GroupReader, Ledger
 from turnbridge.client.samples import Export, Sample, Turn
-from turnbridge.client.transport import Request, Transport, decode, to_json
-from turnbridge.errors import BridgeError, InvalidRequest, RouteNotFound
+from turnbridge.client.transport import MSGPACK, Request, Transport, decode, to_json, to_query
+from turnbridge.errors import BridgeError, InvalidRequest
 from turnbridge.wire.policy import PolicyStatus
-from turnbridge.wire.rollouts import RolloutCreated, RolloutPage, RolloutSummary, RolloutTree, TurnSummary
+from turnbridge.wire.rollouts import Order, RolloutCreated, RolloutSummary, RolloutTree, TurnSummary, oldest_version
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import TurnDelta
 
@@ -28,14 +27,7 @@ _POLICY_RETRY = 5.0  # seconds: a trainer should hear soon of a replica that is 
 
 TurnRef = str | Turn | TurnSummary
 Leaves = TurnRef | Iterable[TurnRef] | None
-
-
-class _Replica(Struct):
-    name: str
-
-
-class _Replicas(Struct):
-    replicas: list[_Replica]
+Labels = str | Iterable[str] | None
 
 
 def _id_of(turn: TurnRef) -> str:
@@ -46,8 +38,34 @@ def _leaf_query(leaf: Leaves) -> list[tuple[str, str]]:
     return [("leaf", _id_of(turn)) for turn in ([leaf] if isinstance(leaf, TurnRef) else leaf or ())]
 
 
-def _query(values: Mapping[str, Any]) -> list[tuple[str, str]]:
-    return [(key, value if isinstance(value, str) else to_json(value).decode()) for key, value in values.items()]
+def _sample_query(label: Labels, abandoned: bool | None, messages: bool, routed_experts: bool) -> list[tuple[str, str]]:
+    labels = [label] if isinstance(label, str) else list(label or ())
+    if label is not None and not labels:  # the service would take no label for all of them
+        raise InvalidRequest("label is empty. Leave it out to get every turn.", "label")
+    options = {"media": "inline" if messages else "table", "messages": messages, "routed_experts": routed_experts}
+    return to_query(options | _given(abandoned=abandoned)) + [("label", each) for each in labels]
+
+
+def _finite(reward: SupportsFloat, param: str) -> float:
+    """JSON would make any other a null, which means no reward."""
+    try:
+        value = float(reward)
+    except (TypeError, ValueError, OverflowError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise InvalidRequest(f"{param} is {reward!r}, and must be a finite number.", param)
+    return value
+
+
+def _ids_in(item: Any) -> list[str]:
+    """Of an id, of anything that has one, of a group, or of any number of those."""
+    if isinstance(item, Group):
+        return item.ids
+    if isinstance(item, Sample):
+        return [item.rollout]
+    if isinstance(item, str) or hasattr(item, "id"):
+        return [getattr(item, "id", item)]
+    return [rollout_id for each in item for rollout_id in _ids_in(each)]
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -71,7 +89,7 @@ class AsyncRollout:
         parent = self.last_turn if parent == "last" else parent and _id_of(parent)
         tail = parts.as_list(messages)
         tail = await asyncio.to_thread(parts.encode, tail) if parts.needs_encoding(tail) else parts.encode(tail)
-        body = to_json({"parent": parent, "messages": tail, **fields})
+        body = to_json({"parent": parent, "messages": tail, **_given(**fields)})
         return Request("POST", ("rollouts", self.id, "turns"), body, headers={"Idempotency-Key": str(uuid.uuid4())})
 
     def _went_on(self, body: bytes) -> Turn:
@@ -79,41 +97,53 @@ class AsyncRollout:
         self.last_turn = turn.id
         return turn
 
-    async def turn(self, /, messages: parts.Messages, parent: TurnRef | None = "last", **sampling: Any) -> Turn:
+    async def turn(
+        self, /, messages: parts.Messages, parent: TurnRef | None = "last", *, label: str | None = None, **sampling: Any
+    ) -> Turn:
         """Send the new messages and get the reply. `parent=None` starts another root."""
-        return self._went_on(await self._transport.fetch(await self._turn_request(messages, parent, sampling=sampling)))
+        request = await self._turn_request(messages, parent, sampling=sampling, label=label)
+        return self._went_on(await self._transport.fetch(request))
 
     async def stream(
-        self, /, messages: parts.Messages, parent: TurnRef | None = "last", **sampling: Any
+        self, /, messages: parts.Messages, parent: TurnRef | None = "last", *, label: str | None = None, **sampling: Any
     ) -> AsyncGenerator[TurnDelta | Turn]:
         """Like `turn`. It yields pieces of the reply as they are sampled, and last the turn."""
-        request = await self._turn_request(messages, parent, sampling=sampling, stream=True)
+        request = await self._turn_request(messages, parent, sampling=sampling, label=label, stream=True)
         async with aclosing(self._transport.events(request)) as events:
             async for name, data in events:
                 yield self._went_on(data) if name == b"turn" else decode(data, TurnDelta)
 
     async def finish(
-        self, reward: SupportsFloat | None = None, metadata: Mapping[str, Any] | None = None
+        self,
+        reward: SupportsFloat | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        turn_rewards: Mapping[str, SupportsFloat] | None = None,
+        failed: bool | None = None,
     ) -> RolloutSummary:
-        """End the rollout. Calling it again sets the reward and adds metadata."""
-        reward = None if reward is None else float(reward)
-        if reward is not None and not math.isfinite(reward):  # JSON would make it null, which means no reward
-            raise InvalidRequest(f"The reward is {reward}.", "reward")
-        body = to_json(_given(reward=reward, metadata=metadata))
+        """End the rollout. `turn_rewards` is by turn id. Calling it again changes only what is given."""
+        reward = None if reward is None else _finite(reward, "reward")
+        rewards = {turn: _finite(value, f"turn_rewards.{turn}") for turn, value in (turn_rewards or {}).items()}
+        body = to_json(_given(reward=reward, metadata=metadata, turn_rewards=rewards or None, failed=failed))
         return decode(
             await self._transport.fetch(Request("POST", ("rollouts", self.id, "finish"), body)), RolloutSummary
         )
 
     async def samples(
-        self, leaf: Leaves = None, *, messages: bool = False, routed_experts: bool = True
+        self,
+        leaf: Leaves = None,
+        *,
+        label: Labels = None,
+        abandoned: bool | None = None,
+        messages: bool = False,
+        routed_experts: bool = True,
     ) -> list[Sample]:
         """One for each branch, oldest first, or for each turn in `leaf`."""
         if not (leaves := _leaf_query(leaf)) and leaf is not None:  # the service would take no leaf for all of them
             return []
-        options = {"messages": messages, "media": "inline" if messages else "table", "routed_experts": routed_experts}
-        query, accept = _query(options) + leaves, {"Accept": "application/msgpack"}
-        body = await self._transport.fetch(Request("GET", ("rollouts", self.id, "samples"), None, query, accept))
-        return decode(body, Export, is_msgpack=True).with_urls()
+        query = _sample_query(label, abandoned, messages, routed_experts) + leaves
+        body = await self._transport.fetch(Request("GET", ("rollouts", self.id, "samples"), None, query, MSGPACK))
+        return decode(body, Export, is_msgpack=True).whole_samples()
 
     async def tree(self) -> RolloutTree:
         """Its options and every turn, without token arrays."""
@@ -208,41 +238,75 @@ class AsyncClient:
         await self._fleet.on_each(Request("DELETE", ("policy",)), _POLICY_RETRY)
 
     async def rollouts(
-        self,
-        *,
-        group: str | None = None,
-        finished: bool | None = None,
-        metadata: Mapping[str, Any] | None = None,
-        order: Literal["oldest", "newest"] = "oldest",
-        page_size: int = 100,
+        self, *, order: Order = "oldest", page_size: int = 100, **filters: Unpack[bulk.Filters]
     ) -> AsyncGenerator[RolloutSummary]:
-        """Every rollout that matches all the filters, a page at a time. Behind the proxy, replica after replica."""
-        filters = _given(group=group, finished=finished, order=order, limit=page_size)
-        filters |= {f"metadata.{key}": value for key, value in (metadata or {}).items()}
-        page = None
-        try:
-            page = await self._page((), filters)
-            roots: list[tuple[str, ...]] = [()]
-        except InvalidRequest:  # as the proxy answers, since one replica's list would look whole
-            if not (roots := [("replicas", name) for name in await self._replicas()]):
-                raise
-        for root in roots:
-            page = page or await self._page(root, filters)
-            while page:
-                for summary in page.rollouts:
-                    yield summary
-                page = await self._page(root, filters | {"after": page.next}) if page.next else None
+        """Every rollout that matches all the filters, a page at a time, from every replica."""
+        async for summary in bulk.summaries(self._fleet, filters, order, page_size):
+            yield summary
 
-    async def _page(self, root: tuple[str, ...], filters: dict[str, Any]) -> RolloutPage:
-        return decode(
-            await self._transport.fetch(Request("GET", (*root, "rollouts"), query=_query(filters))), RolloutPage
-        )
+    async def samples(
+        self,
+        rollouts: Iterable[RolloutSummary] | None = None,
+        *,
+        label: Labels = None,
+        abandoned: bool | None = None,
+        messages: bool = False,
+        routed_experts: bool = True,
+        batch_bytes: int = bulk.BATCH_BYTES,
+        **filters: Unpack[bulk.Filters],
+    ) -> AsyncGenerator[Sample]:
+        """The samples of these rollouts, or else of all that match and did not fail, read a batch at a time."""
+        query = _sample_query(label, abandoned, messages, routed_experts)
+        if rollouts is None:
+            wanted = {**filters, "failed": bool(filters.get("failed"))}
+            rollouts = [summary async for summary in bulk.summaries(self._fleet, wanted)]
+        elif bulk.filter_values(filters):
+            raise InvalidRequest("Give either rollouts or filters.")
+        for batch in bulk.batched(rollouts, bulk.export_size, batch_bytes):
+            found = await bulk.samples_of(self._fleet, batch, query)
+            for summary in batch:
+                for sample in found.pop(summary.id, ()):
+                    yield sample
 
-    async def _replicas(self) -> list[str]:
-        try:
-            return [
-                each.name
-                for each in decode(await self._transport.fetch(Request("GET", ("replicas",))), _Replicas).replicas
-            ]
-        except RouteNotFound:
-            return []
+    async def groups(
+        self,
+        cursor: str | None = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        group_size: int | None = None,
+        min_version: int | None = None,
+        keep: Callable[[RolloutSummary], bool] | None = None,
+        wait: float | None = None,
+        idle_timeout: float = 1800,
+        label: Labels = None,
+        abandoned: bool | None = None,
+        messages: bool = False,
+        routed_experts: bool = True,
+        batch_bytes: int = bulk.BATCH_BYTES,
+    ) -> AsyncGenerator[Group]:
+        """Each group with its samples, once all its rollouts are finished or none has changed for `idle_timeout`.
+
+        It starts after the group that `cursor` came from, and ends once none has come for `wait` seconds. Failed
+        rollouts, those with weights below `min_version` and those that `keep` refuses are dropped unread.
+        """
+        for name, value in _given(idle_timeout=idle_timeout, group_size=group_size).items():
+            if not value > 0:
+                raise InvalidRequest(f"{name} must be above 0.", name)
+
+        def is_kept(summary: RolloutSummary) -> bool:
+            is_stale = min_version is not None and oldest_version(summary.weight_versions) < min_version
+            return not (summary.failed or is_stale) and (keep is None or keep(summary))
+
+        query, filters = _sample_query(label, abandoned, messages, routed_experts), {"metadata": metadata}
+        reader = GroupReader(self._fleet, Ledger(cursor, group_size), bulk.filter_values(filters), idle_timeout)
+        async with aclosing(reader.groups(is_kept, query, math.inf if wait is None else wait, batch_bytes)) as groups:
+            async for group in groups:
+                yield group
+
+    async def delete(self, rollouts: Any = None, **filters: Unpack[bulk.Filters]) -> int:
+        """Delete these groups, summaries, rollouts or ids, or else all that match the filters. Returns how many."""
+        if rollouts is None:
+            return await bulk.delete_matching(self._fleet, filters)
+        if bulk.filter_values(filters):
+            raise InvalidRequest("Give either rollouts or filters.")
+        return await bulk.delete_ids(self._fleet, _ids_in(rollouts))

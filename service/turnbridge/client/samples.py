@@ -1,6 +1,7 @@
 """Turns and samples as the client reads them: the wire types, with arrays, decoded images and trainer formats."""
 
 import io
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -15,6 +16,7 @@ from turnbridge.client.images import as_sampled, is_plain, to_png
 from turnbridge.client.parts import Json, data_url
 from turnbridge.wire import tokens
 from turnbridge.wire.arrays import Ints
+from turnbridge.wire.messages import ChatMessage, Function, MediaUrl, Part, ToolCall
 
 Decoder = Callable[[bytes], Any]
 """Turns an audio or video file into the form that a trainer's processor takes."""
@@ -33,8 +35,28 @@ class Turn(tokens.Turn, frozen=True, kw_only=True):
     routed_experts: RoutedExperts | None
 
 
+_MESSAGE_KEYS = {key for kind in (ChatMessage, Part, MediaUrl, ToolCall, Function) for key in kind.__struct_fields__}
+
+
+class MessageDict(dict[str, Any]):
+    """A message, or a piece of one. It is plain JSON, and its keys can also be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _MESSAGE_KEYS:
+            raise AttributeError(name)
+        return self.get(name)
+
+
+def _with_attributes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return MessageDict({key: _with_attributes(item) for key, item in value.items()})
+    return list(map(_with_attributes, value)) if isinstance(value, list) else value
+
+
 class Sample(tokens.Sample, frozen=True, kw_only=True):
     routed_experts: RoutedExperts | None
+    messages: list[Any] | None
+    """Dicts in OpenAI's chat form."""
 
     @property
     def prompt_length(self) -> int:
@@ -153,15 +175,36 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
         return refs
 
 
-class Export(Struct, frozen=True):
-    samples: list[Sample]
-    media: dict[str, str] = {}
+class IncompleteExport(UserWarning):
+    """An export left something out, because it was damaged or was deleted meanwhile."""
 
-    def with_urls(self) -> list[Sample]:
-        """The samples share one string for each file."""
-        for sample in self.samples:
+
+class Export(Struct, frozen=True):
+    samples: list[Sample | None]
+    media: dict[str, str | None] = {}
+    damaged_turns: list[str] = []
+    damaged_rollouts: list[str] = []
+    deleted_rollouts: list[str] = []
+
+    def whole_samples(self) -> list[Sample]:
+        """Without any of a rollout that was lost in part. They share one string for each file."""
+        samples = [sample for sample in self.samples if sample]
+        for sample in samples:
             sample.media[:] = [structs.replace(item, url=item.url or self.media[item.hash]) for item in sample.media]
-        return self.samples
+            if sample.messages:
+                sample.messages[:] = _with_attributes(sample.messages)
+        without_files = {sample.rollout for sample in samples if not all(item.url for item in sample.media)}
+        losses = {
+            "damaged turns": self.damaged_turns,
+            "damaged rollouts": self.damaged_rollouts,
+            "rollouts that were deleted meanwhile": sorted({*self.deleted_rollouts, *without_files}),
+        }
+        for what, ids in losses.items():
+            if ids:
+                named = ", ".join(ids[:5]) + ", ..." * (len(ids) > 5)
+                warnings.warn(f"The export leaves out {what} ({len(ids)}): {named}", IncompleteExport, stacklevel=2)
+        lost = {*self.damaged_rollouts, *self.deleted_rollouts, *without_files}
+        return [sample for sample in samples if sample.rollout not in lost]
 
 
 def _read_url(url: str | None) -> bytes:

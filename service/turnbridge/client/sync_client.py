@@ -152,3 +152,6 @@ class Client:
     policy = _blocking(AsyncClient.policy)
     forget_policy = _blocking(AsyncClient.forget_policy)
     rollouts = _iterating(AsyncClient.rollouts)
+    groups = _iterating(AsyncClient.groups)
+    samples = _iterating(AsyncClient.samples)
+    delete = _blocking(AsyncClient.delete)

@@ -26,6 +26,8 @@ log = logging.getLogger("turnbridge.client")
 
 T = TypeVar("T")
 
+MSGPACK = {"Accept": "application/msgpack"}
+
 _FIRST_CONTACT = 3.0  # seconds for a service that has never answered: its URL is likely wrong
 _MAX_GLITCHES = 2  # each may have cost the engine a whole reply
 _MAX_DELAY = 8.0
@@ -78,6 +80,10 @@ def to_json(value: Any) -> bytes:
             return json.dumps(value, default=lambda other: msgspec.to_builtins(other, enc_hook=_plain)).encode()
     except (TypeError, UnicodeError) as error:
         raise InvalidRequest(f"The request cannot be sent: {error}") from error
+
+
+def to_query(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    return [(key, value if isinstance(value, str) else to_json(value).decode()) for key, value in values.items()]
 
 
 def decode(data: bytes, shape: type[T], *, is_msgpack: bool = False) -> T:

@@ -63,6 +63,7 @@ def overrides(dialect: Dialect, tools: ToolSet) -> TurnRequest:
         setup=tools.setup,
         sampling=sampling,
         stream=sent.stream,
+        label=sent.model or None,
         is_from_harness=True,
         constraint=ReplyConstraint(names, options.parallel, schema) if is_forced or schema is not None else None,
         is_restricted=bans_stops or not set(own.bad_words or ()).issuperset(openers),

@@ -10,7 +10,7 @@ from turnbridge.rollout.records import PlacedMedia, TurnRecord, join_routing, jo
 from turnbridge.wire.arrays import Bytes
 from turnbridge.wire.messages import AssistantMessage, ChatMessage, Function, MediaUrl, Part, ToolCall
 from turnbridge.wire.rollouts import RolloutOptions, TurnSummary
-from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, SamplingMask, Turn, Usage
+from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, SamplingMask, Turn, TurnSpan, Usage
 
 
 def is_trainable(record: TurnRecord, options: RolloutOptions) -> bool:
@@ -70,14 +70,35 @@ def wire_turn(record: TurnRecord, options: RolloutOptions) -> Turn:
     return Turn(**flatten([record], [is_trainable(record, options)]), **_details(record))
 
 
-def turn_summary(record: TurnRecord, *, delivered: bool) -> TurnSummary:
+def turn_summary(record: TurnRecord, reward: float | None = None, *, delivered: bool) -> TurnSummary:
     return TurnSummary(
         **_details(record),
+        reward=reward,
         created_at=record.created_at,
         messages=[chat_message(message) for message in record.messages],
         media=[_media_span(item) for item in record.tokens.media],
         weight_versions=record.tokens.weight_versions,
         delivered=delivered,
+    )
+
+
+def turn_span(record: TurnRecord, reward: float | None, *, is_trained: bool) -> TurnSpan:
+    return TurnSpan(
+        id=record.id,
+        start=record.tokens.start,
+        first_sampled=record.tokens.first_sampled,
+        end=record.tokens.end,
+        label=record.label,
+        reward=reward,
+        trained=is_trained,
+        finish_reason=record.finish_reason,
+        fork=record.fork,
+        sampling=record.sampling,
+        constrained=record.is_constrained,
+        restarts=record.restarts,
+        model=record.model,
+        adapter=record.adapter,
+        tool_call_errors=list(record.call_errors),
     )
 
 
@@ -89,6 +110,7 @@ def _details(record: TurnRecord) -> dict[str, Any]:
     return {
         "id": record.id,
         "parent": record.parent,
+        "label": record.label,
         "other_parents": list(record.other_parents),
         "start": tokens.start,
         "message": AssistantMessage("assistant", content, reply.reasoning, _tool_calls(reply)),

@@ -40,6 +40,7 @@ class Node(Struct, kw_only=True):
     """Where the tail ends in an assistant message: that message and the reply as one."""
     call_ids: tuple[str, ...] = ()
     fork: Fork | None
+    label: str | None = None
     key: str | None
     """Its request's `Idempotency-Key`."""
     fingerprint: bytes | None

@@ -3,21 +3,21 @@
 import errno
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager
 
 import msgspec
 from msgspec import Struct
 
 from turnbridge.errors import StorageFull
 from turnbridge.rollout.records import ModelIdentity
-from turnbridge.rollout.tree import Node
-from turnbridge.store.files import Extent
+from turnbridge.store.files import Files
+from turnbridge.store.listing import SUMMARY_COLUMNS, Listing, json_text, read_summary
 from turnbridge.store.schema import prepare_database
-from turnbridge.wire.rollouts import ListQuery, RolloutOptions, RolloutPage, RolloutSummary
+from turnbridge.store.turns import SET_TOTALS, StoredNode, Totals, decode_node
+from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSummary
 
-_SUMMARY = 'id, created_at, updated_at, finished, reward, "group", metadata, num_turns'
+_ADD_TURN = f"""UPDATE rollouts SET {SET_TOTALS}, updated_at = ?, num_turns = num_turns + 1, size = ?,
+    media_size = media_size + ? WHERE seq = ?"""
 
 
 class RolloutRow(Struct, frozen=True):
@@ -29,16 +29,6 @@ class RolloutRow(Struct, frozen=True):
     seed_index: int
     """How many rollouts with its group and seed came before it."""
     model: ModelIdentity
-
-
-class StoredNode(Node, kw_only=True):
-    """A node, and where its turn is in the rollout's file."""
-
-    record: Extent
-    routing: Extent
-
-
-_decode_node = msgspec.msgpack.Decoder(StoredNode).decode
 
 
 @contextmanager
@@ -53,60 +43,21 @@ def writing() -> Iterator[None]:
         raise StorageFull("The disk is full. Delete rollouts to go on.") from error
 
 
-def _summary(row: Iterable[Any]) -> RolloutSummary:
-    rollout_id, created_at, updated_at, finished, reward, group, metadata, num_turns = row
-    metadata = msgspec.json.decode(metadata)
-    return RolloutSummary(rollout_id, created_at, updated_at, bool(finished), reward, group, metadata, num_turns)
-
-
-def _text(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def _spellings(wanted: str) -> list[str]:
-    """The JSON texts of the metadata values that a filter matches: that very string, or what it means as JSON."""
-    values: list[object] = [wanted]
-    with suppress(ValueError, RecursionError, OverflowError):
-        if not isinstance(value := msgspec.json.decode(wanted), str):
-            values.append(value)
-        if type(value) in (int, float):
-            values += [other for other in (int(value), float(value)) if other == value]
-    return list(dict.fromkeys(map(_text, values)))
-
-
-def _metadata_value(metadata: str, key: str) -> str:
-    """As JSON text. SQLite's own JSON functions round large integers, and print floats in their own way."""
-    return bytes(msgspec.json.decode(metadata, type=dict[str, msgspec.Raw]).get(key, b"")).decode()
-
-
-def _conditions(query: ListQuery) -> Iterator[tuple[str, list[Any]]]:
-    """Each SQL condition with its values."""
-    plain = {
-        '"group" = ?': query.group,
-        "finished = ?": query.finished,
-        "seq < ?" if query.order == "newest" else "seq > ?": query.after and int(query.after),
-    }
-    yield from ((test, [value]) for test, value in plain.items() if value is not None)
-    for key, wanted in query.metadata.items():
-        spellings = _spellings(wanted)
-        # The search in the text rules out most rows before Python is called for them.
-        either = " OR ".join(["instr(metadata, ?) AND metadata_value(metadata, ?) = ?"] * len(spellings))
-        yield f"({either})", [value for text in spellings for value in (f"{_text(key)}:{text}", key, text)]
-
-
 class Index:
-    """Each writing method is one transaction. Only `page` and `idle` may be called from other threads."""
+    """Each writing method is one transaction. Only `listing` may be used from other threads."""
 
-    def __init__(self, folder: Path, model: ModelIdentity, *, fsync: bool) -> None:
-        self._path = folder / "index.sqlite3"
-        self._path.touch(0o600)
-        self._db = sqlite3.connect(self._path)
+    def __init__(self, files: Files, model: ModelIdentity, *, fsync: bool) -> None:
+        path = files.folder / "index.sqlite3"
+        path.touch(0o600)
+        self.listing = Listing(path)
+        self._db = sqlite3.connect(path)
         self.close = self._db.close
         try:
-            prepare_database(self._db, folder)
+            prepare_database(self._db, files)
             rows = self._db.execute("SELECT id, json FROM models")
             self._models = {id: msgspec.json.decode(json, type=ModelIdentity) for id, json in rows}
             self._model_id = self._register(model)
+            self._finish_order = int(self.read_meta("finish_order") or 0)
             self._db.execute(f"PRAGMA synchronous = {'FULL' if fsync else 'NORMAL'}")
         except Exception:
             self.close()
@@ -118,7 +69,7 @@ class Index:
         id = next(known, len(self._models) + 1)
         if self._models.get(id) != model:
             with self._db as db:
-                db.execute("INSERT OR REPLACE INTO models VALUES (?, ?)", (id, _text(model)))
+                db.execute("INSERT OR REPLACE INTO models VALUES (?, ?)", (id, json_text(model)))
             self._models[id] = model
         return id
 
@@ -130,11 +81,12 @@ class Index:
             db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (key, value))
 
     def create(self, rollout_id: str, options: RolloutOptions, seed_index: int, now: float) -> None:
+        metadata = json_text(options.metadata or {})
         with writing(), self._db as db:
             seq = db.execute(
-                'INSERT INTO rollouts (id, created_at, updated_at, "group", metadata, seed_index, model) '
-                "VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (rollout_id, now, now, options.group, _text(options.metadata or {}), seed_index, self._model_id),
+                'INSERT INTO rollouts (id, created_at, updated_at, "group", group_size, metadata, seed_index, model) '
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                (rollout_id, now, now, options.group, options.group_size, metadata, seed_index, self._model_id),
             ).lastrowid
             fixed = msgspec.structs.replace(options, metadata=None)
             db.execute("INSERT INTO options VALUES (?, ?)", (seq, msgspec.json.encode(fixed)))
@@ -151,37 +103,58 @@ class Index:
             return RolloutRow(seq, rollout_id, options, len(json), seed_index, self._models[model])
         return None
 
+    def find_by_key_hint(self, hint: str) -> str | None:
+        return next((id for (id,) in self._db.execute("SELECT id FROM rollouts WHERE key_hint = ?", (hint,))), None)
+
     def summary(self, rollout: RolloutRow) -> RolloutSummary:
-        return _summary(self._db.execute(f"SELECT {_SUMMARY} FROM rollouts WHERE seq = ?", (rollout.seq,)).fetchone())
+        sql = f"SELECT {SUMMARY_COLUMNS} FROM rollouts WHERE seq = ?"
+        return read_summary(self._db.execute(sql, (rollout.seq,)).fetchone())
+
+    def turn_rewards(self, rollout: RolloutRow) -> dict[str, float]:
+        return dict(self._db.execute("SELECT turn, reward FROM turn_rewards WHERE rollout = ?", (rollout.seq,)))
 
     def nodes(self, rollout: RolloutRow) -> list[StoredNode]:
         rows = self._db.execute("SELECT node, delivered FROM turns WHERE rollout = ? ORDER BY offset", (rollout.seq,))
-        return [msgspec.structs.replace(_decode_node(node), delivered=bool(delivered)) for node, delivered in rows]
+        return [msgspec.structs.replace(decode_node(node), delivered=bool(delivered)) for node, delivered in rows]
 
-    def add_turn(self, rollout: RolloutRow, node: StoredNode, media: Mapping[str, int], now: float) -> None:
+    def add_turn(
+        self, rollout: RolloutRow, node: StoredNode, totals: Totals, media: Mapping[str, int], now: float
+    ) -> None:
         """`media` has the size of each file that came with the turn."""
         with self._db as db:
             row = (rollout.seq, node.record.offset, node.delivered, msgspec.msgpack.encode(node))
             db.execute("INSERT INTO turns VALUES (?, ?, ?, ?)", row)
-            db.execute(
-                "UPDATE rollouts SET updated_at = ?, num_turns = num_turns + 1, size = ? WHERE seq = ?",
-                (now, node.routing.offset + node.routing.size, rollout.seq),
-            )
-            if media:
-                db.executemany("INSERT OR IGNORE INTO media VALUES (?, ?)", media.items())
-                db.executemany("INSERT OR IGNORE INTO media_refs VALUES (?, ?)", ((rollout.seq, key) for key in media))
+            media_size = 0
+            for key, size in media.items():
+                db.execute("INSERT OR IGNORE INTO media VALUES (?, ?)", (key, size))
+                if db.execute("INSERT OR IGNORE INTO media_refs VALUES (?, ?)", (rollout.seq, key)).rowcount:
+                    media_size += size
+            end = node.routing.offset + node.routing.size
+            db.execute(_ADD_TURN, (*totals.row(), now, end, media_size, rollout.seq))
 
     def update_turn(self, rollout: RolloutRow, node: StoredNode) -> None:
         with writing(), self._db as db:
             row = (node.delivered, msgspec.msgpack.encode(node), rollout.seq, node.record.offset)
             db.execute("UPDATE turns SET delivered = ?, node = ? WHERE rollout = ? AND offset = ?", row)
 
-    def finish(self, rollout: RolloutRow, reward: float | None, metadata: dict[str, Any], now: float) -> None:
+    def finish(self, rollout: RolloutRow, request: FinishRequest, now: float) -> None:
+        """Only the first finish gives it a place in the finish order.
+
+        The place is the time in microseconds, or one above the last if the clock is behind. A counter would not do: a
+        power cut or a new data folder would set it back, and a reader's cursor would then skip rollouts.
+        """
+        metadata = json_text(self.summary(rollout).metadata | (request.metadata or {}))
+        self._finish_order = order = max(self._finish_order + 1, int(now * 1e6))
+        rewards = [(rollout.seq, *item) for item in (request.turn_rewards or {}).items()]
         with writing(), self._db as db:
             db.execute(
-                "UPDATE rollouts SET finished = 1, reward = ?, metadata = ?, updated_at = ? WHERE seq = ?",
-                (reward, _text(metadata), now, rollout.seq),
+                "UPDATE rollouts SET finished = 1, reward = coalesce(?, reward), failed = coalesce(?, failed), "
+                "metadata = ?, updated_at = ?, finished_at = coalesce(finished_at, ?), "
+                "finish_order = coalesce(finish_order, ?) WHERE seq = ?",
+                (request.reward, request.failed, metadata, now, now, order, rollout.seq),
             )
+            db.executemany("INSERT OR REPLACE INTO turn_rewards VALUES (?, ?, ?)", rewards)
+            db.execute("INSERT OR REPLACE INTO meta VALUES ('finish_order', ?)", (str(order),))
 
     def has_media(self, media_hash: str) -> bool:
         return bool(self._db.execute("SELECT 1 FROM media WHERE hash = ?", (media_hash,)).fetchall())
@@ -198,7 +171,7 @@ class Index:
     def delete(self, rollout: RolloutRow, own_media: Iterable[str]) -> None:
         with self._db as db:
             db.execute("DELETE FROM rollouts WHERE seq = ?", (rollout.seq,))
-            for table in ("options", "turns", "media_refs"):
+            for table in ("options", "turns", "turn_rewards", "media_refs"):
                 db.execute(f"DELETE FROM {table} WHERE rollout = ?", (rollout.seq,))
             db.executemany("DELETE FROM media WHERE hash = ?", ((key,) for key in own_media))
 
@@ -211,19 +184,3 @@ class Index:
         sql = "SELECT count(*), total(size) + (SELECT total(size) FROM media) FROM rollouts"
         count, size = self._db.execute(sql).fetchone()
         return count, int(size)
-
-    def page(self, query: ListQuery) -> RolloutPage:
-        conditions = list(_conditions(query))
-        where, order = " AND ".join(test for test, _ in conditions) or "1", "DESC" * (query.order == "newest")
-        sql = f"SELECT seq, {_SUMMARY} FROM rollouts WHERE {where} ORDER BY seq {order} LIMIT ?"
-        rows = self._scan(sql, [*(value for _, values in conditions for value in values), query.limit + 1])
-        following = str(rows[query.limit - 1][0]) if len(rows) > query.limit else None
-        return RolloutPage([_summary(row[1:]) for row in rows[: query.limit]], following)
-
-    def idle(self, since: float) -> list[str]:
-        return [rollout_id for (rollout_id,) in self._scan("SELECT id FROM rollouts WHERE updated_at < ?", [since])]
-
-    def _scan(self, sql: str, values: list[Any]) -> list[Any]:
-        with closing(sqlite3.connect(self._path)) as db:
-            db.create_function("metadata_value", 2, _metadata_value, deterministic=True)
-            return db.execute(sql, values).fetchall()

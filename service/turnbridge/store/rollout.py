@@ -21,8 +21,9 @@ from turnbridge.media import MediaFile
 from turnbridge.rollout.records import ModelIdentity, TurnRecord
 from turnbridge.rollout.tree import Branch, Node, Tree
 from turnbridge.store.files import Extent, Files, unlink_all
-from turnbridge.store.index import Index, RolloutRow, StoredNode, writing
-from turnbridge.wire.rollouts import RolloutSummary
+from turnbridge.store.index import Index, RolloutRow, writing
+from turnbridge.store.turns import StoredNode, Totals, decode_record, encode_record
+from turnbridge.wire.rollouts import FinishRequest, RolloutSummary
 
 log = logging.getLogger(__name__)
 
@@ -42,19 +43,8 @@ class Folder(Struct):
     num_bytes: int
     verified: OrderedDict[str, tuple[tuple[int, int], frozenset[str]]] = msgspec.field(default_factory=OrderedDict)
     """By rollout: its file's stamp when every checksum in it was last known, and the turns that were damaged."""
-
-
-def _encode_record(record: TurnRecord) -> bytes:
-    try:
-        return msgspec.msgpack.encode(record)
-    except OverflowError:  # a tool's schema can hold an integer that only JSON can
-        return msgspec.json.encode(record)
-
-
-def _decode_record(data: bytes) -> TurnRecord:
-    if data.startswith(b"{"):
-        return msgspec.json.decode(data, type=TurnRecord)
-    return msgspec.msgpack.decode(data, type=TurnRecord)
+    finish_waiters: set[asyncio.Event] = msgspec.field(default_factory=set)
+    """Each is set whenever a rollout is finished."""
 
 
 def _with_routing(record: TurnRecord, data: bytes) -> TurnRecord:
@@ -84,7 +74,9 @@ class Rollout:
         self._nodes = {node.id: node for node in folder.index.nodes(row)}
         self._branches: OrderedDict[str, Branch] = OrderedDict()
         self.tree = Tree(self._nodes.values())
-        self.is_finished = self.summary().finished
+        summary = self.summary()
+        self._totals = msgspec.convert(summary, Totals, from_attributes=True)
+        self.is_finished = summary.finished
         self.is_deleted = False
 
     @property
@@ -95,6 +87,9 @@ class Rollout:
 
     def summary(self) -> RolloutSummary:
         return self._index.summary(self._row)
+
+    def turn_rewards(self) -> dict[str, float]:
+        return self._index.turn_rewards(self._row)
 
     def media_hashes(self) -> list[str]:
         return self._index.media_of(self._row)
@@ -118,7 +113,7 @@ class Rollout:
     # Reading
 
     def read_records(self, nodes: Sequence[Node], *, with_routing: bool = False) -> list[TurnRecord]:
-        records = map(_decode_record, self._read([self._nodes[node.id].record for node in nodes]))
+        records = map(decode_record, self._read([self._nodes[node.id].record for node in nodes]))
         return list(map(_with_routing, records, self.read_routing(nodes)) if with_routing else records)
 
     def read_routing(self, nodes: Sequence[Node]) -> Iterator[bytes]:
@@ -248,7 +243,7 @@ class Rollout:
 
         def write(files: list[MediaFile]) -> list[Extent]:
             staged.update((file.hash, self._files.stage_media(file)) for file in files)
-            return self._files.append(self.id, offset, (_encode_record(_with_routing(record, b"")), routing))
+            return self._files.append(self.id, offset, (encode_record(_with_routing(record, b"")), routing))
 
         size = len(routing) + 4 * len(record.tokens.expanded) + sum(len(file.data) for file in media)
         with self._undone_on_error(offset, staged, published):
@@ -261,7 +256,9 @@ class Rollout:
             if new:
                 self._files.sync("media")
             stored = StoredNode(**structs.asdict(node), record=extents[0], routing=extents[1])
-            self._index.add_turn(self._row, stored, {file.hash: len(file.data) for file in media}, time.time())
+            totals, sizes = self._totals.plus(record), {file.hash: len(file.data) for file in media}
+            self._index.add_turn(self._row, stored, totals, sizes, time.time())
+        self._totals = totals
         unlink_all(staged.values())
         self._add(stored, branch.extended([record]))
         self._folder.num_bytes += self._size - offset + sum(len(file.data) for file in new)
@@ -300,13 +297,15 @@ class Rollout:
         with suppress(StorageFull):  # there is no caller to tell
             self._index.update_turn(self._row, self._nodes[node.id])
 
-    def finish(self, reward: float | None, metadata: dict[str, Any]) -> None:
-        """Finishing again may set the reward and add metadata."""
+    def finish(self, request: FinishRequest) -> None:
+        """Finishing again changes only what the request gives."""
         self.require_exists()
-        before = self.summary()
-        reward = before.reward if reward is None else reward
-        self._index.finish(self._row, reward, before.metadata | metadata, time.time())
+        for turn_id in request.turn_rewards or ():
+            self.tree.get(turn_id, "turn_rewards")
+        self._index.finish(self._row, request, time.time())
         self.is_finished = True
+        for waiter in self._folder.finish_waiters:
+            waiter.set()
         self._branches.clear()
         self.history_cache = HistoryCache()
 

@@ -1,6 +1,7 @@
 """A data folder: creating and listing its rollouts, and keeping the recent ones in memory."""
 
 import asyncio
+import hmac
 import os
 import secrets
 import sqlite3
@@ -9,15 +10,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from blake3 import blake3
-
 from turnbridge.errors import RolloutNotFound, StartupError, StorageFull
+from turnbridge.media import MediaFile
 from turnbridge.rollout.records import ModelIdentity
 from turnbridge.settings import Settings
 from turnbridge.store.files import Files
 from turnbridge.store.index import Index
+from turnbridge.store.keys import hint_of, proof_of, read_key, write_key
 from turnbridge.store.rollout import Folder, Rollout
-from turnbridge.wire.rollouts import ListQuery, RolloutOptions, RolloutPage
+from turnbridge.wire.rollouts import Filters, ListQuery, RolloutOptions, RolloutPage
 
 _IDLE_SECONDS = 60
 """After this long unused, a rollout has probably ended, and reading it again costs little beside the wait."""
@@ -38,7 +39,7 @@ class Store:
         try:
             with ExitStack() as stack:
                 self._files = stack.enter_context(closing(Files(path, fsync=settings.fsync)))
-                self._index = stack.enter_context(closing(Index(path, model, fsync=settings.fsync)))
+                self._index = stack.enter_context(closing(Index(self._files, model, fsync=settings.fsync)))
                 self._recover()
                 self._folder = Folder(self._index, self._files, model, *self._index.totals())
                 self._secret = bytes.fromhex(self._index.read_meta("secret") or "")
@@ -68,8 +69,16 @@ class Store:
             raise StorageFull(f"The disk has {free} bytes free, and {what} need {needed} (min_free_bytes).")
 
     def key_of(self, rollout_id: str) -> str:
-        """A rollout's API key. It is derived rather than stored, so that it is checked without opening the rollout."""
-        return "tbr-" + blake3(rollout_id.encode(errors="replace"), key=self._secret).hexdigest(24)
+        proof = proof_of(rollout_id, self._secret)
+        is_from_format_1 = self._index.find_by_key_hint(hint_of(proof)) == rollout_id
+        return write_key(None if is_from_format_1 else rollout_id, proof)
+
+    def rollout_of(self, key: str, expected: str | None = None) -> str | None:
+        """The id of the rollout that this key opens, if any. `expected` is for a key that has no id in it."""
+        if (parts := read_key(key)) is None:
+            return None
+        rollout_id = parts[0] or expected or self._index.find_by_key_hint(hint_of(parts[1]))
+        return rollout_id if rollout_id and hmac.compare_digest(parts[1], proof_of(rollout_id, self._secret)) else None
 
     def load_state(self, name: str) -> bytes | None:
         """JSON that another part of the service has saved, to have it after a restart."""
@@ -96,17 +105,38 @@ class Store:
         return rollout_id
 
     async def page(self, query: ListQuery) -> RolloutPage:
-        return await asyncio.to_thread(self._index.page, query)
+        return await asyncio.to_thread(self._index.listing.page, query)
+
+    async def matching(self, filters: Filters) -> list[str]:
+        """The ids, oldest first."""
+        return await asyncio.to_thread(self._index.listing.ids, filters)
+
+    @contextmanager
+    def watch_finishes(self) -> Iterator[asyncio.Event]:
+        """The event is set whenever a rollout is finished."""
+        self._folder.finish_waiters.add(event := asyncio.Event())
+        try:
+            yield event
+        finally:
+            self._folder.finish_waiters.remove(event)
+
+    def read_media(self, media_hash: str) -> MediaFile | None:
+        """None if it is gone or damaged. Any thread may call this."""
+        return self._files.read_media(media_hash)
 
     async def unchanged_since(self, cutoff: float) -> list[str]:
-        return await asyncio.to_thread(self._index.idle, cutoff)
+        return await asyncio.to_thread(self._index.listing.idle, cutoff)
 
     def is_in_use(self, rollout_id: str) -> bool:
         return rollout_id in self._in_use
 
     @contextmanager
-    def open(self, rollout_id: str) -> Iterator[Rollout]:
-        """Everyone who has a rollout open has the same object."""
+    def open(self, rollout_id: str, *, keep: bool = True) -> Iterator[Rollout]:
+        """Everyone who has a rollout open has the same object.
+
+        Without `keep`, one that has to be read is not kept in memory, so that bulk work does not push live ones out.
+        """
+        keep = keep or rollout_id in self._idle or rollout_id in self._in_use
         idle = self._idle.pop(rollout_id, None)
         rollout = idle[0] if idle else self._in_use.get(rollout_id) or self._load(rollout_id)
         rollout.require_exists()
@@ -115,7 +145,7 @@ class Store:
         try:
             yield rollout
         finally:
-            self._release(rollout)
+            self._release(rollout, keep=keep)
 
     def _load(self, rollout_id: str) -> Rollout:
         row = self._index.find(rollout_id) if rollout_id.isascii() else None
@@ -123,13 +153,13 @@ class Store:
             raise RolloutNotFound(f"There is no rollout {rollout_id[:100]!r}.")
         return Rollout(row, self._folder)
 
-    def _release(self, rollout: Rollout) -> None:
+    def _release(self, rollout: Rollout, *, keep: bool) -> None:
         now = time.monotonic()
         self.cached_bytes -= self._weights.pop(rollout.id, 0)
         self._num_users[rollout.id] -= 1
         if not self._num_users[rollout.id]:
             del self._in_use[rollout.id], self._num_users[rollout.id]
-            if rollout.is_deleted:
+            if rollout.is_deleted or not keep:
                 return
             self._idle[rollout.id] = rollout, now
         self._weights[rollout.id] = weight = rollout.weight

@@ -308,6 +308,7 @@ class TurnRun:
             joined=joined[0] if joined else None,
             call_ids=tuple(call.id for call in record.reply.calls),
             fork=record.fork,
+            label=record.label,
             key=request.key,
             fingerprint=request.fingerprint,
             attempt=request.attempt,

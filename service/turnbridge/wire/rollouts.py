@@ -1,5 +1,6 @@
 """Requests and replies of the rollout routes."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -11,6 +12,10 @@ from turnbridge.wire.sampling import Positive, Sampling
 from turnbridge.wire.tokens import FinishReason, Fork, MediaSpan, ToolCallError, Usage, WeightVersion
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
+Label = Annotated[str, Meta(min_length=1, max_length=256)]
+Order = Literal[
+    "oldest", "newest", "finished", "reward", "reward_desc", "tokens", "tokens_desc", "duration", "duration_desc"
+]
 CacheSalt = Annotated[str, Meta(max_length=128, pattern=r"^[^@/\\\x00]+$")]  # vLLM's own rule
 
 
@@ -27,6 +32,7 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     group: Annotated[
         Name | None, doc("Rollouts that share a prompt. They go to one engine, to share its prefix cache.")
     ] = None
+    group_size: Annotated[Positive | None, doc("How many rollouts its group has.")] = None
     max_turns: Annotated[Positive | None, doc("The most turns, over all branches.")] = None
     max_context_tokens: Annotated[Positive | None, doc("The most expanded tokens on a branch.")] = None
     earlier_reasoning: Annotated[
@@ -40,6 +46,10 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         bool | None, doc("Let a harness's temperature, `top_p`, `top_k`, penalties and seed override the rollout's.")
     ] = None
 
+    def __post_init__(self) -> None:
+        if self.group_size is not None and self.group is None:
+            raise ValueError("field `group_size` needs a group")
+
     @property
     def setup(self) -> Setup:
         return Setup(self.tools or [], self.template_kwargs or {})
@@ -49,7 +59,7 @@ class RolloutCreated(Struct, frozen=True):
     id: str
     base_url: str
     anthropic_base_url: str
-    api_key: Annotated[str, doc("Opens this rollout's `/v1` routes and nothing else.")]
+    api_key: Annotated[str, doc("Opens this rollout's `/v1` routes and nothing else. At `/v1` it names the rollout.")]
 
 
 class TurnBody(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -57,11 +67,14 @@ class TurnBody(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     messages: list[ChatMessage]
     sampling: Sampling | None = None
     stream: bool | None = None
+    label: Annotated[Label | None, doc("What the turn is for, such as `main`. Exports filter on it.")] = None
 
 
 class FinishRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     reward: float | None = None
     metadata: Annotated[dict[str, Any] | None, doc("Merged into the rollout's metadata, key by key.")] = None
+    turn_rewards: Annotated[dict[str, float] | None, doc("By turn id. Merged with those given before.")] = None
+    failed: Annotated[bool | None, doc("A failed rollout is left out of bulk exports.")] = None
 
 
 class RolloutSummary(Struct, frozen=True):
@@ -73,11 +86,31 @@ class RolloutSummary(Struct, frozen=True):
     group: str | None
     metadata: dict[str, Any]
     num_turns: int
+    group_size: int | None
+    failed: bool
+    finished_at: Annotated[float | None, doc("When it was first finished.")]
+    finish_order: Annotated[int | None, doc("Its cursor in `order=finished`. It grows, but not by one.")]
+    num_tokens: Annotated[int, doc("Expanded tokens over all its turns. One that branches share counts once.")]
+    num_sampled: int
+    bytes: Annotated[int, doc("The stored size of its turns and media.")]
+    weight_versions: Annotated[list[str], doc("Those that sampled it, in order of first use.")]
+    num_cut: Annotated[int, doc("Turns whose reply ended for `length`.")]
+    num_forks: Annotated[int, doc("Turns with a `fork`.")]
+    num_bad_calls: Annotated[int, doc("Turns with `tool_call_errors`.")]
+
+
+def oldest_version(versions: Iterable[str]) -> int:
+    """A name that is no whole number counts as 0, as does having none. vLLM calls its first weights `default`."""
+    return min((int(name) if name.isdecimal() and len(name) <= 18 else 0 for name in versions), default=0)
 
 
 class RolloutPage(Struct, frozen=True):
     rollouts: list[RolloutSummary]
     next: Annotated[str | None, doc("Pass it as `after` to get the next page.")]
+
+
+class Deleted(Struct, frozen=True):
+    deleted: int
 
 
 class TurnSummary(Struct, frozen=True, kw_only=True):
@@ -86,6 +119,8 @@ class TurnSummary(Struct, frozen=True, kw_only=True):
     id: str
     parent: str | None
     other_parents: list[str] = []
+    label: str | None = None
+    reward: float | None = None
     created_at: float
     start: int
     messages: list[ChatMessage]
@@ -128,12 +163,17 @@ class ErrorBody(Struct, frozen=True):
     error: ErrorDetail
 
 
-class ListQuery(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
-    after: Annotated[str, Meta(pattern=r"^[0-9]{1,18}$")] | None = None
-    order: Literal["oldest", "newest"] = "oldest"
+class Filters(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A rollout must match all that are given."""
+
+    id: Annotated[list[str], Meta(max_length=1000), doc("Any of these rollouts.")] = []
     group: str | None = None
     finished: bool | None = None
+    failed: bool | None = None
+    min_version: Annotated[
+        Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)] | None,
+        doc("Sampled by no older weights. A version that is no whole number counts as 0."),
+    ] = None
     metadata: Annotated[
         dict[str, str],
         Meta(max_length=32),
@@ -141,8 +181,34 @@ class ListQuery(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     ] = {}
 
 
+class ListQuery(Filters, frozen=True):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    after: Annotated[str, Meta(pattern=r"^([0-9]{1,18}|(inf|[-0-9.e]{1,32})_[0-9]{1,18})$")] | None = None
+    order: Order = "oldest"
+    wait: Annotated[
+        float, Meta(ge=0, le=600), doc("With `order=finished`: the seconds to hold an empty page open.")
+    ] = 0
+
+
+Labels = Annotated[list[Name], doc("Train only on turns with one of these labels.")]
+Abandoned = Annotated[bool | None, doc("False leaves out the replies that were thrown away, and true all others.")]
+
+
 class SamplesQuery(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     leaf: list[str] = []
+    label: Labels = []
+    abandoned: Abandoned = None
     messages: bool = False
     media: Literal["inline", "table"] = "inline"
     routed_experts: bool = True
+
+
+class BulkSamplesQuery(Filters, frozen=True):
+    label: Labels = []
+    abandoned: Abandoned = None
+    messages: bool = False
+    media: Literal["inline", "table"] = "inline"
+    routed_experts: bool = True
+
+
+SampleOptions = SamplesQuery | BulkSamplesQuery

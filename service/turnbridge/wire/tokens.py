@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pybase64
-from msgspec import Struct, structs
+from msgspec import Struct, structs, to_builtins
 
 from turnbridge.chat import Modality
 from turnbridge.wire import doc
@@ -74,7 +74,7 @@ class Tokens(Struct, frozen=True, kw_only=True):
         doc("The same span with one placeholder for each media item. Null where it would equal `token_ids`."),
     ]
     sampled: Annotated[Bools, doc("True where the model sampled the token.")]
-    mask: Annotated[Bools, doc("The loss mask: `sampled`, less constrained replies and tokens of an earlier sample.")]
+    mask: Annotated[Bools, doc("The loss mask: `sampled`, less constrained replies and tokens of another sample.")]
     is_content: Annotated[
         Bools, doc("True for message bodies and sampled tokens, false for the template's scaffolding.")
     ]
@@ -136,6 +136,7 @@ class ToolCallError(Struct, frozen=True):
 class Turn(Tokens, frozen=True, kw_only=True):
     id: str
     parent: str | None
+    label: str | None = None
     other_parents: Annotated[list[str], doc("Stored turns that a resent history fitted as well as `parent`.")] = []
     start: Annotated[int, doc("The position of its first token.")]
     message: AssistantMessage
@@ -160,9 +161,33 @@ class TurnDelta(Struct, frozen=True):
     content: str
 
 
+class TurnSpan(Struct, frozen=True, kw_only=True):
+    """One turn of a sample. Its tail is `start` to `first_sampled`, and its reply goes on to `end`, exclusive."""
+
+    id: str
+    start: int
+    first_sampled: int
+    end: int
+    label: str | None
+    reward: Annotated[float | None, doc("Its entry in the `turn_rewards` of `finish`.")]
+    trained: Annotated[bool, doc("Whether its reply is in this sample's `mask`.")]
+    finish_reason: FinishReason
+    fork: Fork | None
+    sampling: Sampling
+    constrained: bool
+    restarts: int
+    model: str | None
+    adapter: str | None
+    tool_call_errors: list[ToolCallError]
+
+
 class Sample(Tokens, frozen=True, kw_only=True):
     rollout: str
+    index: Annotated[int, doc("Its place among its rollout's samples in this export, from 0.")] = 0
+    num_samples: Annotated[int, doc("How many samples its rollout has in this export.")] = 1
+    abandoned: Annotated[bool, doc("The harness threw its last reply away, and asked again with more.")] = False
     turns: Annotated[list[str], doc("The ids of its turns, from the root.")]
+    turn_spans: list[TurnSpan] = []
     finish_reason: Annotated[FinishReason, doc("That of its last turn.")]
     logprobs_mode: LogprobsMode
     mm_token_type_id_map: Annotated[
@@ -179,6 +204,8 @@ class Sample(Tokens, frozen=True, kw_only=True):
     def msgpack_around_routing(self) -> tuple[bytes, bytes]:
         """The routing's raw bytes go between these two."""
         loose = {name: _packable(getattr(self, name)) for name in ("metadata", "tools", "mm_token_type_id_map")}
+        if any(span.sampling.structured_outputs for span in self.turn_spans):  # a schema can hold any integer
+            loose["turn_spans"] = _packable(to_builtins(self.turn_spans))
         packable = structs.replace(self._with_hole(), **loose)
         head, _, rest = to_msgpack(packable).partition(to_msgpack(_HOLE))
         if rows := self.routed_experts:
@@ -199,3 +226,11 @@ class Export(Struct, frozen=True, omit_defaults=True):
     samples: list[Sample]
     damaged_turns: Annotated[list[str], doc("Turns left out because their stored bytes are damaged.")] = []
     media: Annotated[dict[str, str] | None, doc("With `media=table`: each file's data URL by its hash.")] = None
+
+
+class BulkExport(Struct, frozen=True):
+    samples: Annotated[list[Sample | None], doc("Only MessagePack has nulls: last, one for each sample that was lost.")]
+    damaged_turns: Annotated[list[str], doc("Turns left out because their stored bytes are damaged.")]
+    damaged_rollouts: Annotated[list[str], doc("Rollouts that damage left with no sample, or with only some.")]
+    deleted_rollouts: Annotated[list[str], doc("Deleted during the export. Some of their samples may be missing.")]
+    media: Annotated[dict[str, str | None] | None, doc("With `media=table`. A file deleted meanwhile is null.")] = None
