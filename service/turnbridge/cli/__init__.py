@@ -4,6 +4,7 @@ import typer
 
 from turnbridge.audit.command import audit
 from turnbridge.cli.check import check
+from turnbridge.cli.rollouts import delete, export, list_rollouts
 from turnbridge.cli.serve import ServeCommand, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,3 +18,6 @@ def main() -> None:
 app.command(cls=ServeCommand)(serve)
 app.command()(check)
 app.command()(audit)
+app.command("list")(list_rollouts)
+app.command()(export)
+app.command()(delete)
