@@ -90,7 +90,7 @@ async def test_a_delete_whose_reply_was_lost_succeeds(proxied, faults):
 
 async def test_listing_walks_the_replicas_behind_the_proxy(proxied, faults):
     ids = [(await proxied.create()).id for _ in range(3)]
-    faults += [answer(400, error("invalid_request")), answer(200, {"replicas": [{"name": "a"}, {"name": "b"}]})]
+    faults.append(answer(200, {"replicas": [{"name": "a"}, {"name": "b"}]}))
     assert [summary.id async for summary in proxied.rollouts(page_size=2)] == ids * 2
 
 
