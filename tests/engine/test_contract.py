@@ -25,6 +25,15 @@ async def test_models_and_tokenize(vl):
     assert tokenized.body["tokens"] == [ONE, TWO, THREE, IM_END]
 
 
+async def test_top_logprobs_list_the_token_itself_and_the_best(vl):
+    reply = await vl.generate(TEXT, max_tokens=3, logprobs=2, prompt_logprobs=2)
+    for entry in reply.choices[0]["logprobs"]["content"]:
+        assert entry["top_logprobs"][0]["token_id"] == entry["token_id"]
+        assert {top["rank"] for top in entry["top_logprobs"]} == {1, 2, entry["rank"]}
+    for token, scores in zip(TEXT[1:], reply.body["prompt_logprobs"][1:], strict=True):
+        assert {score["rank"] for score in scores.values()} == {1, 2, scores[str(token)]["rank"]}
+
+
 @both_ways
 async def test_reply(vl, stream):
     reply = await vl.generate(TEXT, max_tokens=3, stream=stream)

@@ -14,7 +14,7 @@ from turnbridge.api.http import SERVICE, Doc, Route, read_query, report
 from turnbridge.errors import BridgeError, Damaged, RolloutNotFound, TurnNotFound
 from turnbridge.rollout.credit import Selected, select
 from turnbridge.rollout.flatten import chat_message, flatten, is_trainable, turn_span
-from turnbridge.rollout.records import TurnRecord, widened
+from turnbridge.rollout.records import TurnRecord, conversation, widened
 from turnbridge.rollout.tree import Node
 from turnbridge.store import Rollout, Store
 from turnbridge.wire.arrays import Buffer, to_json, to_msgpack
@@ -61,7 +61,7 @@ class Exporter:
         trains = [record.id in selected.trained and is_trainable(record, rollout.options) for record in records]
         self.media_hashes |= {item.hash: None for record in records for item in record.tokens.media}
         url = cache(self.url) if options.media == "inline" else None
-        messages = (chat_message(message, url) for record in records for message in record.conversation)
+        messages = (chat_message(message, url) for message in conversation(records))
         is_raw = any(record.logprobs_mode == "raw_logprobs" for record in records)
         tokens = flatten(records, trains, url)
         if not options.routed_experts:

@@ -56,8 +56,6 @@ def _labelled(sent: HarnessRequest, request: web.Request) -> HarnessRequest:
 async def take_turn(kind: type[Dialect], request: web.Request) -> web.StreamResponse:
     with request.app[SERVICE].store.open(request.match_info["id"]) as rollout:
         sent = _labelled(await _read(kind, request, rollout), request)
-        if kind.prefills and (last := sent.turn.messages[-1]).role == "assistant":
-            raise InvalidRequest("Prefilling a reply is not supported: end with a user message.", last.origin)
         siblings = sent.turns(idempotency_key(request), retry_count(request), trace_headers(request))
         return await answer(request, rollout, siblings, sent.writer)
 

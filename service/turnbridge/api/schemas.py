@@ -18,7 +18,8 @@ _BINARY = {"type": "string", "format": "binary", "description": "MessagePack's b
 
 def _as_list(annotation: Any) -> Schema:
     kinds = {"b": "boolean", "i": "integer", "u": "integer", "f": "number"}
-    return {"type": "array", "items": {"type": kinds[np.dtype(scalar_type(annotation)).kind]}}
+    row = {"type": "array", "items": {"type": kinds[np.dtype(scalar_type(annotation)).kind]}}
+    return {"type": "array", "items": row} if get_args(annotation)[0] == tuple[int, int] else row
 
 
 def _as_bytes(annotation: Any) -> Schema:

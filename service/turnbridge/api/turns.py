@@ -54,10 +54,13 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
         setup=rollout.setup,
         sampling=sampling,
         stream=bool(sent.stream),
+        continues=bool(sent.continue_final_message),
         label=sent.label,
         trace=trace_headers(request),
         key=key,
-        fingerprint=digest([sent.parent, messages, sampling, *([sent.label] if sent.label else [])]) if key else None,
+        fingerprint=digest([sent.parent, messages, sampling, *filter(None, (sent.label, sent.continue_final_message))])
+        if key
+        else None,
     )
 
 
@@ -185,7 +188,7 @@ class _Stream:
 def _as_one_delta(turn: Turn) -> TurnDelta:
     reply, first = turn.message, -turn.usage.completion_tokens
     ids, logprobs = turn.token_ids[first:].tolist(), turn.logprobs[first:].tolist()
-    return TurnDelta(ids, logprobs, reply.reasoning_content or "", reply.content or "")
+    return TurnDelta(ids, logprobs, reply.reasoning_content or "", reply.content or "", turn.top_logprobs)
 
 
 _DOC = Doc("Take a turn", Turn, body=TurnBody, events={"delta": TurnDelta, "turn": Turn, "error": ErrorBody})

@@ -41,7 +41,8 @@ def _column(kind: Any) -> _Column:
         return _Column(_SCALARS[kind], _SCALARS[kind])
     if origin is np.ndarray:
         numbers = pa.list_(pa.from_numpy_dtype(scalar_type(kind)))
-        return _Column(numbers, numbers)
+        is_flat = get_args(kind)[0] != tuple[int, int]
+        return _Column(numbers, numbers) if is_flat else _Column(pa.list_(numbers), pa.list_(numbers), list)
     if kind not in _FREE_FORM and origin in (list, tuple):
         item = _column(get_args(kind)[0])
         return _Column(pa.list_(item.type), pa.list_(item.plain), lambda items: list(map(item.value, items)))

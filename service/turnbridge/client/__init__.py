@@ -5,6 +5,7 @@ from turnbridge.client.groups import Group
 from turnbridge.client.parts import audio_part, image_part, system, tool_result, user, video_part
 from turnbridge.client.samples import IncompleteExport, Sample, Turn
 from turnbridge.client.sync_client import Client, Rollout
+from turnbridge.client.teacher import AsyncTeacher, Teacher, TeacherScores
 from turnbridge.client.transport import ConnectionFailed, UnexpectedReply
 from turnbridge.errors import BridgeError
 from turnbridge.wire.tokens import TurnDelta
@@ -12,6 +13,7 @@ from turnbridge.wire.tokens import TurnDelta
 __all__ = [
     "AsyncClient",
     "AsyncRollout",
+    "AsyncTeacher",
     "BridgeError",
     "Client",
     "ConnectionFailed",
@@ -19,6 +21,8 @@ __all__ = [
     "IncompleteExport",
     "Rollout",
     "Sample",
+    "Teacher",
+    "TeacherScores",
     "Turn",
     "TurnDelta",
     "UnexpectedReply",

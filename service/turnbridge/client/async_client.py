@@ -98,17 +98,35 @@ class AsyncRollout:
         return turn
 
     async def turn(
-        self, /, messages: parts.Messages, parent: TurnRef | None = "last", *, label: str | None = None, **sampling: Any
+        self,
+        /,
+        messages: parts.Messages,
+        parent: TurnRef | None = "last",
+        *,
+        label: str | None = None,
+        continue_final_message: bool | None = None,
+        **sampling: Any,
     ) -> Turn:
         """Send the new messages and get the reply. `parent=None` starts another root."""
-        request = await self._turn_request(messages, parent, sampling=sampling, label=label)
+        request = await self._turn_request(
+            messages, parent, sampling=sampling, label=label, continue_final_message=continue_final_message
+        )
         return self._went_on(await self._transport.fetch(request))
 
     async def stream(
-        self, /, messages: parts.Messages, parent: TurnRef | None = "last", *, label: str | None = None, **sampling: Any
+        self,
+        /,
+        messages: parts.Messages,
+        parent: TurnRef | None = "last",
+        *,
+        label: str | None = None,
+        continue_final_message: bool | None = None,
+        **sampling: Any,
     ) -> AsyncGenerator[TurnDelta | Turn]:
         """Like `turn`. It yields pieces of the reply as they are sampled, and last the turn."""
-        request = await self._turn_request(messages, parent, sampling=sampling, label=label, stream=True)
+        request = await self._turn_request(
+            messages, parent, sampling=sampling, label=label, continue_final_message=continue_final_message, stream=True
+        )
         async with aclosing(self._transport.events(request)) as events:
             async for name, data in events:
                 yield self._went_on(data) if name == b"turn" else decode(data, TurnDelta)

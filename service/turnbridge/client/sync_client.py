@@ -39,7 +39,7 @@ class _Loop:
         self.stop = weakref.finalize(self, _stop, os.getpid(), self.loop, stop, thread)
 
 
-class _Runner:
+class Runner:
     """A thread survives neither a fork nor pickling, so each process starts its own."""
 
     def __init__(self) -> None:
@@ -93,7 +93,7 @@ def _iterating(method: Callable[Concatenate[Any, P], AsyncGenerator[T]]) -> Call
 
 
 class Rollout:
-    def __init__(self, inner: AsyncRollout, runner: _Runner) -> None:
+    def __init__(self, inner: AsyncRollout, runner: Runner) -> None:
         self.id = inner.id
         self.base_url = inner.base_url
         self.anthropic_base_url = inner.anthropic_base_url
@@ -133,7 +133,7 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 300) -> None:
         self._inner = AsyncClient(url, api_key, retry_for=retry_for)
-        self._runner = _Runner()
+        self._runner = Runner()
 
     def __enter__(self) -> Self:
         return self

@@ -96,6 +96,9 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     grammar: StructuredOutputs | None = None
     thinking: bool | None = None
     effort: str | None = None
+    continues: bool = False
+    """Whether the last assistant message is a prefill."""
+    top_logprobs: int = 0
 
 
 class ReplyWriter(Protocol):

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct, structs
 
 from turnbridge.chat import Message
 from turnbridge.dialects.base import NO_TOOLS, Dialect, RequestOptions, Tool, ToolChoice, without_nulls
-from turnbridge.dialects.fields import Fields, ToolSet, Unsupported, need, read_fields
+from turnbridge.dialects.fields import Fields, ToolSet, Unsupported, need, read_fields, unsupported
 from turnbridge.dialects.openai_common import IGNORED, REFUSED, Format, OpenAIRequest, openai_error
 from turnbridge.errors import BridgeError
 from turnbridge.intake import Intake, decode_json
@@ -18,8 +18,9 @@ from turnbridge.turn.plan import Prompt
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.events import KEEPALIVE, event
 from turnbridge.wire.messages import ChatMessage
+from turnbridge.wire.rollouts import TopCount
 from turnbridge.wire.sampling import Positive
-from turnbridge.wire.tokens import Turn, TurnDelta, Usage, WeightVersion
+from turnbridge.wire.tokens import TopLogprobs, Turn, TurnDelta, Usage, WeightVersion
 
 _IGNORED = IGNORED | {"prediction", "verbosity", "length_penalty", "truncation_side", "routed_experts_prompt_start"}
 _REFUSED = REFUSED | {
@@ -28,15 +29,13 @@ _REFUSED = REFUSED | {
     "functions": Unsupported("send tools"),
     "function_call": Unsupported("send tool_choice"),
     "web_search_options": Unsupported("there are no hosted tools"),
-    "add_generation_prompt": Unsupported("a reply is always a new assistant message", (True,)),
-    "continue_final_message": Unsupported("a reply is always a new assistant message", (False,)),
     "echo": Unsupported("a reply holds only what was sampled", (False,)),
     "use_beam_search": Unsupported("beam search does not sample from the policy", (False,)),
     "truncate_prompt_tokens": Unsupported("the service never edits a history", (-1,)),
     "add_special_tokens": Unsupported("the chat template decides the tokens", (False,)),
     "chat_template": Unsupported("start the service with --chat-template"),
     "prompt_logprobs": Unsupported("only sampled tokens have logprobs here"),
-    "logprob_token_ids": Unsupported("only the sampled token's logprob is kept"),
+    "logprob_token_ids": Unsupported("send top_logprobs"),
 }
 
 
@@ -72,6 +71,9 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
     reasoning_effort: str | None = None
     documents: list[dict[str, str]] | None = None
     logprobs: bool = False
+    top_logprobs: TopCount = 0
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     stream_options: _StreamOptions = _StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -87,6 +89,10 @@ class Chat(Dialect):
 
     def read(self, fields: Fields) -> None:
         sent = read_fields(fields, ChatRequest, _IGNORED, _REFUSED, self.settings)
+        if not (sent.add_generation_prompt or sent.continue_final_message):
+            raise unsupported("add_generation_prompt", "it can be false only with continue_final_message")
+        if sent.top_logprobs and not sent.logprobs:
+            raise unsupported("top_logprobs", "it needs logprobs to be true")
         if sent.documents:
             sent = structs.replace(sent, chat_template_kwargs={"documents": sent.documents} | sent.chat_template_kwargs)
         self.sent = sent
@@ -96,6 +102,8 @@ class Chat(Dialect):
             max_tokens=min(filter(None, (sent.max_tokens, sent.max_completion_tokens)), default=None),
             choice=_choice(sent.tool_choice),
             effort=sent.reasoning_effort,
+            continues=sent.continue_final_message,
+            top_logprobs=sent.top_logprobs,
         )
 
     def tools(self, sent: Raw, origin: str) -> list[Tool]:
@@ -139,7 +147,9 @@ class ChatWriter:
                 message = structs.replace(message, reasoning_content=None)
             tokens: dict[str, Any] = {"logprobs": None}
             if self._sent.logprobs or self._sent.return_token_ids:
-                tokens |= self._token_fields(turn.token_ids[first:].tolist(), turn.logprobs[first:].tolist())
+                tokens |= self._token_fields(
+                    turn.token_ids[first:].tolist(), turn.logprobs[first:].tolist(), turn.top_logprobs
+                )
             choices.append({"index": index, "message": message} | tokens | self._ending(turn))
         whole = {"id": turns[0].id, "model": prompt.model, "object": "chat.completion", "choices": choices}
         return to_json(self._head | whole | {"usage": _usage(turns)} | self._prompt_fields(prompt))
@@ -155,7 +165,7 @@ class ChatWriter:
         text = {"content": delta.content} if delta.content else {}
         if delta.reasoning_content and self._sent.include_reasoning:
             text["reasoning_content"] = delta.reasoning_content
-        tokens = self._token_fields(delta.token_ids, delta.logprobs)
+        tokens = self._token_fields(delta.token_ids, delta.logprobs, delta.top_logprobs)
         return event(self._chunk(index, text, **tokens)) if text or tokens else b""
 
     def end(self, turns: Sequence[Turn]) -> bytes:
@@ -189,27 +199,32 @@ class ChatWriter:
     def _prompt_fields(self, prompt: Prompt) -> dict[str, Any]:
         if not (self._sent.return_token_ids or self._sent.return_prompt_text):
             return {}
-        ids = b"".join((b"[", prompt.history, to_json(prompt.tail)[1:]))
+        ids = b"".join((b"[", prompt.history if prompt.tail else prompt.history[:-1], to_json(prompt.tail)[1:]))
         fields: dict[str, Any] = {"prompt_token_ids": Raw(ids)} if self._sent.return_token_ids else {}
         if self._sent.return_prompt_text:
             fields["prompt_text"] = self._renderer.decode(msgspec.json.decode(ids))
         return fields
 
-    def _token_fields(self, token_ids: list[int], logprobs: list[float]) -> dict[str, Any]:
-        sent = self._sent
-        fields: dict[str, Any] = {"token_ids": token_ids} if sent.return_token_ids and token_ids else {}
-        if sent.logprobs and token_ids:
-            entries = [
-                {
-                    "token": f"token_id:{id}" if sent.return_tokens_as_token_ids else data.decode(errors="replace"),
-                    "bytes": list(data),
-                    "logprob": logprob,
-                    "top_logprobs": [],
-                }
-                for id, data, logprob in zip(token_ids, self._renderer.token_bytes(token_ids), logprobs, strict=True)
-            ]
+    def _token_fields(self, token_ids: list[int], logprobs: list[float], top: TopLogprobs | None) -> dict[str, Any]:
+        fields: dict[str, Any] = {"token_ids": token_ids} if self._sent.return_token_ids and token_ids else {}
+        if self._sent.logprobs and token_ids:
+            entries, count = self._entries(token_ids, logprobs), self._sent.top_logprobs
+            for at, entry in enumerate(entries):
+                best = self._entries(top.ids[at, :count].tolist(), top.logprobs[at, :count].tolist()) if top else []
+                entry["top_logprobs"] = best
             fields["logprobs"] = {"content": entries, "refusal": None}
         return fields
+
+    def _entries(self, token_ids: list[int], logprobs: list[float]) -> list[dict[str, Any]]:
+        by_id = self._sent.return_tokens_as_token_ids
+        return [
+            {
+                "token": f"token_id:{id}" if by_id else data.decode(errors="replace"),
+                "bytes": list(data),
+                "logprob": logprob,
+            }
+            for id, data, logprob in zip(token_ids, self._renderer.token_bytes(token_ids), logprobs, strict=True)
+        ]
 
 
 def _usage(turns: Sequence[Turn]) -> Usage:

@@ -16,7 +16,6 @@ IGNORED = VLLM_IGNORED | {
 """Accounts, caches and storage at OpenAI. None of them changes a reply."""
 
 REFUSED = VLLM_REFUSED | {
-    "top_logprobs": Unsupported("only the sampled token's logprob is kept", (0,)),
     "moderation": Unsupported("there is no moderation model"),
 }
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}

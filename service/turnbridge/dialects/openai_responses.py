@@ -19,6 +19,7 @@ from turnbridge.wire.sampling import Positive
 _IGNORED = IGNORED | {"stream_options", "client_metadata", "storage_routing", "access_programs", "max_tool_calls"}
 """`max_tool_calls` counts hosted tools only."""
 _REFUSED = REFUSED | {
+    "top_logprobs": Unsupported("logprobs are not split by item, so set it on the rollout", (0,)),
     "background": Unsupported("a turn ends with its request", (False,)),
     "conversation": Unsupported("send previous_response_id or the whole input"),
     "enable_response_messages": Unsupported("send include_turn for the tokens", (False,)),

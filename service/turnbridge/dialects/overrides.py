@@ -68,6 +68,7 @@ def overrides(dialect: Dialect, tools: ToolSet) -> TurnRequest:
         constraint=ReplyConstraint(names, options.parallel, schema) if is_forced or schema is not None else None,
         is_restricted=bans_stops or not set(own.bad_words or ()).issuperset(openers),
         keeps_stop_string=sent.include_stop_str_in_output,
+        num_top_logprobs=options.top_logprobs,
         cache_salt=sent.cache_salt or None,
     )
 

@@ -24,7 +24,7 @@ _OVERLONG = re.compile(r"The decoder prompt \(length|maximum context length")
 _ITEM_LIMIT = re.compile(r"At most (\d+) (image|audio|video)")
 _PROCESSOR = re.compile(r"Failed to apply \w+Processor")  # it goes on to list arguments such as add_special_tokens
 _SAMPLING = re.compile(
-    r"stop|bad_words|logit_bias|token.ids|grammar|schema|structur|regex|choice|_token|repetiti|priority", re.I
+    r"stop|logprobs|bad_words|logit_bias|token.ids|grammar|schema|structur|regex|choice|_token|repetiti|priority", re.I
 )
 _PAYLOAD = re.compile(
     r"\bb(['\"]).{64,}?(?:(?<!\\)\1|\Z)|[A-Za-z0-9+/=]{128,}|(?:\\x[0-9a-f]{2}\S{0,8}){4,}", re.DOTALL

@@ -16,7 +16,7 @@ from turnbridge.errors import EngineError
 from turnbridge.rollout.records import PlacedMedia
 from turnbridge.wire.arrays import Buffer
 from turnbridge.wire.sampling import Int32, Sampling
-from turnbridge.wire.tokens import LogprobsMode, RoutedExperts, WeightVersion
+from turnbridge.wire.tokens import LogprobsMode, RoutedExperts, TopLogprobs, WeightVersion
 
 GENERATE = "/inference/v1/generate"
 NO_SEED = -1
@@ -76,6 +76,7 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     sampling: Sampling
     first_row: int | None = None
     """The first position whose routing is wanted."""
+    num_top_logprobs: int = 0
     with_prompt_logprobs: bool = False
 
 
@@ -110,6 +111,7 @@ class Chunk(Struct, frozen=True):
     stop_reason: int | str | None
     num_cached: int | None
     prompt_logprobs: list[float] | None
+    top_logprobs: TopLogprobs | None = None
 
 
 class EngineFailure(Exception):
@@ -216,7 +218,7 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
     further top-level fields.
     """
     sampling = request.sampling
-    params = msgspec.to_builtins(sampling) | {"logprobs": 0}
+    params = msgspec.to_builtins(sampling) | {"logprobs": request.num_top_logprobs}
     params |= {"skip_special_tokens": False} if sampling.stops else {"detokenize": False}
     if request.first_row is not None:
         params["routed_experts_prompt_start"] = request.first_row
@@ -231,7 +233,8 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
     media = (b',"content_parts":[', *parts[1:], b"]") if parts else ()
     ids = msgspec.json.encode(request.token_ids)[1:]
     rest = msgspec.json.encode(fields | {"sampling_params": params, "return_token_ids": True})[1:]
-    return b"".join((b'{"token_ids":[', request.history, ids, *media, b",", rest))
+    history = request.history if request.token_ids else request.history[:-1]
+    return b"".join((b'{"token_ids":[', history, ids, *media, b",", rest))
 
 
 def read_chunk(body: bytes, request: GenerateRequest) -> Chunk:
@@ -262,6 +265,9 @@ def read_chunk(body: bytes, request: GenerateRequest) -> Chunk:
         stop_reason=choice.stop_reason,
         num_cached=details.cached_tokens if details else None,
         prompt_logprobs=_prompt_logprobs(response),
+        top_logprobs=_top_logprobs(body, request.num_top_logprobs)
+        if request.num_top_logprobs and choice.token_ids
+        else None,
     )
 
 
@@ -293,6 +299,24 @@ def _logprobs(choice: _Choice) -> list[float]:
     if logprobs and min(logprobs) <= _MISSING_LOGPROB:
         raise EngineError("The engine has no logprob for a sampled token (-9999.0).")
     return logprobs
+
+
+def _top_logprobs(body: bytes, count: int) -> TopLogprobs:
+    """A second pass, so that other turns never decode these. vLLM lists the sampled token too, wherever it ranks."""
+    try:
+        entries = msgspec.json.decode(body)["choices"][0]["logprobs"]["content"]
+        best = [
+            sorted(entry["top_logprobs"], key=lambda top: (-top["logprob"], top.get("rank") or 0))[:count]
+            for entry in entries
+        ]
+        ids = [
+            [top["token_id"] if "token_id" in top else top["token"].removeprefix("token_id:") for top in row]
+            for row in best
+        ]
+        logprobs = [[top["logprob"] for top in row] for row in best]
+        return TopLogprobs(np.array(ids, np.int32).reshape(len(entries), count), np.array(logprobs, np.float32))
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise EngineError(f"The engine did not send {count} top logprobs for each token.") from error
 
 
 def _prompt_logprobs(response: _Response) -> list[float] | None:

@@ -10,7 +10,7 @@ import msgspec
 from blake3 import blake3
 
 from turnbridge.chat import FREE_TEXT_PARAMETERS, Attachment, Call, Message, Setup, free_text_of
-from turnbridge.rollout.tree import Digest
+from turnbridge.rollout.tree import Branch, Digest
 
 SplitReasoning = Callable[[str], tuple[str | None, str]]
 
@@ -59,6 +59,13 @@ def digest_messages(
         parts = [None if isinstance(part, Attachment) else part for part in message.parts if part]
         digests.append(Digest(message.role, digest(media), ((digest([parts, message.name, answers]), None),)))
     return digests
+
+
+def digest_tail(messages: Iterable[Message], branch: Branch, split: SplitReasoning) -> list[Digest]:
+    """The digests of messages that follow this branch. At a root, the setup's comes first."""
+    if branch.previous is None:
+        return [digest_setup(branch.setup), *digest_messages(messages, (), split, branch.setup.tools)]
+    return digest_messages(messages, branch.previous.reply.calls, split, branch.setup.tools)
 
 
 def _arguments(call: Call, tools: Sequence[dict[str, Any]]) -> object:

@@ -1,6 +1,6 @@
 """Finds the deepest stored turn that a history continues, and says why it forks if it does."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import compress, count
 from operator import ne
 from typing import Any
@@ -61,6 +61,10 @@ def match_history(tree: Tree, history: History, excluded: Collection[str] = ()) 
         for child in children:
             if (end := _end_of(child, sent, at)) and child.id not in excluded:
                 ahead.setdefault(end, []).append(child)
+            if child.id in tree.continuations:
+                for end, later in _continuations(tree, child, sent, at):
+                    if later.id not in excluded:
+                        ahead.setdefault(end, []).append(later)
         if not ahead:
             break
         at = min(ahead)
@@ -86,16 +90,37 @@ def _end_of(turn: Node, sent: list[Digest], at: int) -> int:
     end = at + len(stored)
     if end < len(sent) and sent[at:end] == stored:
         return end
-    num_shared = _num_shared(sent[at:end], stored)
+    num_shared = count_shared(sent[at:end], stored)
     if num_shared == len(stored):
         return end if end < len(sent) else 0
     is_joined = (
-        turn.joined and num_shared >= len(stored) - 2 and end <= len(sent) and repeats(sent[end - 2], turn.joined)
+        turn.joined
+        and not turn.extends_reply
+        and num_shared >= len(stored) - 2
+        and end <= len(sent)
+        and repeats(sent[end - 2], turn.joined)
     )
     return end - 1 if is_joined else 0
 
 
-def _num_shared(sent: list[Digest], stored: list[Digest]) -> int:
+def _continuations(tree: Tree, turn: Node, sent: list[Digest], at: int) -> Iterator[tuple[int, Node]]:
+    """The continuations of this turn's cut reply that the history repeats as one message, each with its end."""
+    for size in request_sizes(turn):
+        if at + size + 1 < len(sent) and count_shared(sent[at : at + size], turn.digests) == size:
+            fitting = (
+                later
+                for later in tree.continuations[turn.id]
+                if later.joined and repeats(sent[at + size], later.joined)
+            )
+            yield from ((at + size + 1, later) for later in fitting)
+
+
+def request_sizes(turn: Node) -> list[int]:
+    """How many of its digests can stand before its reply, which may come back joined to the last of them."""
+    return [len(turn.digests) - 1, len(turn.digests) - 2] if turn.joined else [len(turn.digests) - 1]
+
+
+def count_shared(sent: list[Digest], stored: list[Digest]) -> int:
     """Only digests that are not plainly equal cost a step of Python."""
     for at in compress(count(), map(ne, sent, stored)):
         if not repeats(sent[at], stored[at]):
@@ -105,7 +130,7 @@ def _num_shared(sent: list[Digest], stored: list[Digest]) -> int:
 
 def _fork(tree: Tree, parent: str | None, rivals: list[Node], tail: list[Digest]) -> Fork | None:
     """`rivals` are the parent's children, newest first."""
-    shared = [(_num_shared(tail, rival.digests), rival) for rival in rivals]
+    shared = [(count_shared(tail, rival.digests), rival) for rival in rivals]
     for num_shared, rival in shared:
         if num_shared == len(rival.digests) - 1 == len(tail):
             return rival.fork  # the same request, sampled again

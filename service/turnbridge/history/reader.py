@@ -18,6 +18,7 @@ from turnbridge.history.match import History, last_calls, match_history
 from turnbridge.history.transcript import Line, takes_later_system, transcribe, without_billing_line
 from turnbridge.intake import Intake, decode_json
 from turnbridge.render import Renderer
+from turnbridge.rollout.records import conversation
 from turnbridge.settings import Settings
 from turnbridge.store import Rollout
 from turnbridge.turn.plan import TurnRequest
@@ -138,10 +139,13 @@ class _Reader:
             digests=history.digests[match.num_matched :],
             fork=match.fork,
             other_parents=match.other_parents,
+            continues=dialect.options.continues or (dialect.prefills and tail[-1].role == "assistant"),
         )
         if not previous:
             await self._remember(head, items, ends)
         identity: list[object] = [history.chain, previous, turn.sampling, turn.constraint]
+        if turn.continues or turn.num_top_logprobs:
+            identity += [turn.continues, turn.num_top_logprobs]
         return HarnessRequest(turn, dialect.options.n, identity, digest(history.ids), dialect.reply_writer(tools))
 
     def _parse(self) -> tuple[Dialect, list[Raw]] | None:
@@ -206,7 +210,7 @@ class _Reader:
         if path[0].digests[0] == tools.digest and len(texts) == 1:
             previous = (await rollout.branch(turn_id)).previous
             return History(after=turn_id, calls=previous.reply.calls if previous else (), chain=digest(turn_id)), []
-        messages = [message for record in await rollout.records(path) for message in record.conversation]
+        messages = conversation(await rollout.records(path))
         if had:
             messages[:1] = [structs.replace(first, parts=first.parts[1:], origin="")] if first.parts[1:] else []
         return History.of_setup(tools.digest), [system, *messages] if system else messages

@@ -86,7 +86,7 @@ async def outline(rollout: Rollout) -> Outline:
 
 
 def _line(record: TurnRecord, *, delivered: bool) -> TurnLine:
-    last, reply = record.messages[-1], record.reply
+    last, reply = (record.messages or [Message("assistant")])[-1], record.reply
     calls = [f"{call.name}()" for call in reply.calls]
     return TurnLine(
         id=record.id,
@@ -140,7 +140,7 @@ def _difference(record: TurnRecord, rivals: Sequence[TurnRecord], num_before: in
     sent = _message_at(record.messages, at)
     if sent and record.fork.reason == "reasoning_dropped":  # it was the template that left it out
         sent = structs.replace(sent, reasoning_content=None)
-    return Difference(_message_at(rival.conversation, at) if rival else None, sent)
+    return Difference(_message_at([*rival.messages, rival.reply], at) if rival else None, sent)
 
 
 def _message_at(messages: Sequence[Message], at: int) -> ChatMessage | None:

@@ -10,13 +10,13 @@ from typing import Any, Self
 from msgspec import structs
 
 from turnbridge.chat import MM_TOKEN_TYPES, Message, Setup
-from turnbridge.errors import StartupError
+from turnbridge.errors import StartupError, UnsupportedContent
 from turnbridge.render.model_files import ModelFiles, load_model_files
 from turnbridge.render.profile import choose_profile, has_encoder
 from turnbridge.render.prompt.abilities import ROLES, check_setup, find_reasoning_close, find_turn_end, probe
 from turnbridge.render.prompt.escape import Escaper
 from turnbridge.render.prompt.stand_in import StandInHistory
-from turnbridge.render.prompt.tail import TailWriter
+from turnbridge.render.prompt.tail import OPEN_END, TailWriter
 from turnbridge.render.prompt.template import ANSWER, CALLING, RESULT, TOOL, USER, Template
 from turnbridge.render.reply.grammar import CallGrammar
 from turnbridge.render.reply.parser import ReplyParser
@@ -108,6 +108,31 @@ class Renderer:
         Text that plainly exceeds `max_tokens` is refused early. The exact count is the caller's to check.
         """
         return self._writer.write(setup, self.in_call_order(messages, previous), previous, max_tokens)
+
+    def render_prefill(
+        self, setup: Setup, messages: Sequence[Message], previous: Previous | None, *, max_tokens: int
+    ) -> Tail:
+        """Like `render`, but the last message is the start of the reply, and the tokens end where its text does."""
+        *earlier, last = self.in_call_order(messages, previous)
+        in_text = structs.replace(
+            last,
+            parts=(*last.parts[:-1], last.parts[-1] + OPEN_END)
+            if last.parts and isinstance(last.parts[-1], str)
+            else (*last.parts, OPEN_END),
+        )
+        reasoning, text = (last.reasoning, last.text) if last.reasoning else self.split_reasoning(in_text.text)
+        if reasoning and not text:  # it ends inside its reasoning
+            in_reasoning = structs.replace(last, parts=(), reasoning=reasoning.removesuffix(OPEN_END) + OPEN_END)
+            try:
+                return self._writer.write(setup, [*earlier, in_reasoning], previous, max_tokens, is_open=True)
+            except UnsupportedContent:
+                if last.reasoning:  # reasoning in inline tags can still be printed as text
+                    raise
+        return self._writer.write(setup, [*earlier, in_text], previous, max_tokens, is_open=True)
+
+    def render_continuation(self, more: Message, previous: Previous, *, max_tokens: int) -> Tail:
+        """The tokens that add `more`, which may be empty, to a reply that was cut."""
+        return self._writer.extend(more, previous, max_tokens)
 
     def in_call_order(self, messages: Sequence[Message], previous: Previous | None) -> list[Message]:
         """The messages in the order that `render` prints them.

@@ -28,6 +28,10 @@ class Carry(Struct, frozen=True, omit_defaults=True):
     """Whether a message before the reply holds reasoning."""
     open_reasoning: bool = False
     """Whether the reply was cut inside its reasoning, which the next tail must then close."""
+    num_open: int = 0
+    """For a reply that was cut: how many tokens it has, from the start of its text. A continuation reads them again."""
+    began_in_reasoning: bool = False
+    """For a reply that was cut: whether those tokens start inside reasoning."""
 
 
 class Tail(Struct, frozen=True):
@@ -41,7 +45,9 @@ class Tail(Struct, frozen=True):
     carry: Carry = Carry()
     """The branch up to the end of this tail."""
     in_reasoning: bool = False
-    """Whether the generation prompt opens a reasoning block."""
+    """Whether the reply's text starts inside a reasoning block."""
+    num_prefilled: int = 0
+    """How many of the prompt's last tokens are the start of the reply."""
 
 
 class Previous(Struct, frozen=True):

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from turnbridge.chat import MM_TOKEN_TYPES, Attachment, Message
-from turnbridge.rollout.records import PlacedMedia, TurnRecord, join_routing, join_versions, unpack_ids
+from turnbridge.rollout.records import PlacedMedia, TurnRecord, TurnTokens, join_routing, join_versions, unpack_ids
 from turnbridge.wire.arrays import Bytes
 from turnbridge.wire.messages import AssistantMessage, ChatMessage, Function, MediaUrl, Part, ToolCall
 from turnbridge.wire.rollouts import RolloutOptions, TurnSummary
-from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, SamplingMask, Turn, TurnSpan, Usage
+from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, SamplingMask, TopLogprobs, Turn, TurnSpan, Usage
 
 
 def is_trainable(record: TurnRecord, options: RolloutOptions) -> bool:
@@ -50,8 +50,21 @@ def flatten(
         "media": [_media_span(item, url_of(item.hash) if url_of else None) for item in media],
         "routed_experts": join_routing(rows) if rows else None,
         "sampling_mask": SamplingMask(*kept) if kept else None,
+        "top_logprobs": _top_logprobs(spans) if any(span.top_logprobs for span in spans) else None,
         "weight_versions": join_versions([version for span in spans for version in span.weight_versions]),
     }
+
+
+def _top_logprobs(spans: Sequence[TurnTokens]) -> TopLogprobs:
+    """A turn that kept fewer than another is filled up with the id -1."""
+    widths = [len(span.top_logprobs[0]) // 4 // span.num_sampled if span.top_logprobs else 0 for span in spans]
+    shape, at = (sum(span.num_sampled for span in spans), max(widths)), 0
+    ids, logprobs = np.full(shape, -1, np.int32), np.full(shape, -9999, np.float32)
+    for span, width in zip(spans, widths, strict=True):
+        for rows, data in zip((ids, logprobs), span.top_logprobs or (), strict=False):
+            rows[at : at + span.num_sampled, :width] = np.frombuffer(data, rows.dtype).reshape(-1, width)
+        at += span.num_sampled
+    return TopLogprobs(ids, logprobs)
 
 
 def _media_span(item: PlacedMedia, url: str | None = None) -> MediaSpan:

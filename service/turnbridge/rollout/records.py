@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from turnbridge.chat import Message, Modality, Setup
+from turnbridge.chat import Message, Modality, Setup, join_messages
 from turnbridge.render.types import Carry
 from turnbridge.wire.arrays import Ints
 from turnbridge.wire.sampling import Sampling
@@ -72,6 +72,8 @@ class TurnTokens(Struct, frozen=True):
     sampling_mask: tuple[bytes, bytes] | None
     """Packed ids and counts."""
     weight_versions: list[WeightVersion]
+    top_logprobs: tuple[bytes, bytes] | None = None
+    """Packed ids and float32 logprobs, with the same number for each sampled token."""
 
     @property
     def end(self) -> int:
@@ -106,6 +108,10 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
     model: str | None = None
     adapter: str | None = None
     label: str | None = None
+    prefill: Message | None = None
+    """The assistant message so far, if `reply` only continues one."""
+    extends_reply: bool = False
+    """Whether that message is the parent's cut reply. `messages` then holds only what the caller added to it."""
 
     @property
     def is_constrained(self) -> bool:
@@ -113,13 +119,28 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
         return self.is_restricted or self.sampling.structured_outputs is not None
 
     @property
-    def conversation(self) -> list[Message]:
-        return [*self.messages, self.reply]
+    def whole_reply(self) -> Message:
+        if self.prefill is None:
+            return self.reply
+        whole = join_messages([self.prefill, self.reply])
+        return whole if any(whole.attachments) else structs.replace(whole, parts=(whole.text,) if whole.text else ())
 
     @property
     def temperature(self) -> float:
         """The temperature behind its logprobs."""
         return (self.sampling.temperature or 1.0) if self.logprobs_mode == "processed_logprobs" else 1.0
+
+
+def conversation(records: Sequence[TurnRecord]) -> list[Message]:
+    """The messages of consecutive turns. A prefill and its continuations are one message."""
+    messages: list[Message] = []
+    for record in records:
+        if record.extends_reply:
+            del messages[-1:]
+        else:
+            messages += record.messages[:-1] if record.prefill else record.messages
+        messages.append(record.whole_reply)
+    return messages
 
 
 class ModelIdentity(Struct, frozen=True):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Literal
 
+import msgspec
 from blake3 import blake3
 from msgspec import Struct, field, structs
 
@@ -38,6 +39,8 @@ class Node(Struct, kw_only=True):
     """A root's setup, then the tail's messages, then the reply."""
     joined: Digest | None = None
     """Where the tail ends in an assistant message: that message and the reply as one."""
+    extends_reply: bool = False
+    """Whether it continues its parent's cut reply. `joined` is then that whole message."""
     call_ids: tuple[str, ...] = ()
     fork: Fork | None
     label: str | None = None
@@ -58,6 +61,8 @@ class Tree:
         self.nodes: dict[str, Node] = {}
         """Oldest first."""
         self.children: dict[str | None, list[Node]] = {None: []}
+        self.continuations: dict[str, list[Node]] = {}
+        """For a turn whose reply was cut: the turns that continued that message, directly or not."""
         self.by_key: dict[str, Node] = {}
         self.by_fingerprint: dict[bytes, list[Node]] = defaultdict(list)
         self.num_digests = 0
@@ -70,6 +75,9 @@ class Tree:
         self.children[node.id] = []
         self.children[node.parent].append(node)
         self.num_digests += len(node.digests)
+        if node.extends_reply:
+            first = next(above for above in reversed(self.path(node.parent)) if not above.extends_reply)
+            self.continuations.setdefault(first.id, []).append(node)
         if node.key is not None:
             self.by_key[node.key] = node
         elif node.fingerprint is not None:
@@ -117,6 +125,10 @@ def _json_run(packed: bytes) -> bytes:
     return to_json(unpack_ids(packed))[1:-1] + b","
 
 
+def unpack_json_run(run: Buffer) -> list[int]:
+    return msgspec.json.decode(b"[%s]" % run[:-1], type=list[int])
+
+
 class Branch(Struct, frozen=True):
     """Everything from a root through one turn. With only `setup` given, it is the empty branch before a root.
 
@@ -143,6 +155,9 @@ class Branch(Struct, frozen=True):
         ids = len(self.logical) + len(self.expanded) * bool(self.media) if isinstance(self.logical, bytes) else 0
         return ids + 64 * len(self.call_ids) + 2048
 
+    def last_ids(self, count: int) -> list[int]:
+        return unpack_json_run(self.expanded)[-count:] if count else []
+
     def within(self, descendant: "Branch") -> "Branch":
         """The same branch, sharing the memory of a longer one."""
         return structs.replace(
@@ -160,11 +175,11 @@ class Branch(Struct, frozen=True):
             own = (record.tokens.logical for record in records)
             runs = [_json_run(ids) if ids else run for ids, run in zip(own, runs, strict=True)]
             logical = b"".join([self.logical, *runs])
-        calls = (call for record in records for message in record.conversation for call in message.calls)
+        calls = (call for record in records for message in (*record.messages, record.reply) for call in message.calls)
         rows = last.tokens.rows
         return Branch(
             setup=self.setup,
-            previous=Previous(last.reply, last.carry),
+            previous=Previous(last.whole_reply, last.carry),
             logical=logical,
             expanded=expanded,
             num_tokens=last.tokens.end,
@@ -173,5 +188,5 @@ class Branch(Struct, frozen=True):
             num_rows=rows.start + rows.shape[0] if rows else 0,
             row_shape=rows.shape[1:] if rows else None,
             has_sampling_mask=last.tokens.sampling_mask is not None,
-            has_reasoning=self.has_reasoning or any(record.reply.reasoning for record in records),
+            has_reasoning=self.has_reasoning or any(record.whole_reply.reasoning for record in records),
         )

@@ -2,15 +2,15 @@
 
 from bisect import bisect_right
 
-import msgspec
 from msgspec import Struct
 
 from turnbridge.chat import MM_TOKEN_TYPES, Attachment
 from turnbridge.engine.protocol import Chunk, EchoedPrompt, GenerateRequest, MediaRange
 from turnbridge.errors import EngineError, EngineGlitch, PrefixMismatch
 from turnbridge.rollout.records import PlacedMedia
+from turnbridge.rollout.tree import unpack_json_run
 from turnbridge.turn.plan import Plan
-from turnbridge.wire.tokens import RoutedExperts, WeightVersion
+from turnbridge.wire.tokens import RoutedExperts, TopLogprobs, WeightVersion
 
 _ROUNDING = 1e-3
 
@@ -30,6 +30,7 @@ class Generation:
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.sampling_mask: list[list[int]] = []
+        self.top_logprobs: list[TopLogprobs] = []
         self.rows: list[RoutedExperts] = []
         self.weight_versions: list[WeightVersion] = []
         self.finish_reason: str | None = None
@@ -49,6 +50,8 @@ class Generation:
         self.token_ids += chunk.token_ids
         self.logprobs += chunk.logprobs
         self.sampling_mask += chunk.sampling_mask or ()
+        if chunk.top_logprobs:
+            self.top_logprobs.append(chunk.top_logprobs)
         if chunk.rows:
             self.rows.append(chunk.rows)
         self.weight_versions = chunk.weight_versions or self.weight_versions
@@ -138,7 +141,7 @@ def check_prompt(plan: Plan, echo: EchoedPrompt, resumed: list[int]) -> Expanded
 def _after_prefix(plan: Plan, echo: EchoedPrompt) -> list[int]:
     if echo.after_expected:
         return echo.token_ids
-    stored = msgspec.json.decode(b"[%s]" % plan.branch.expanded[:-1])
+    stored = unpack_json_run(plan.branch.expanded)
     if echo.token_ids[: len(stored)] != stored:
         raise _mismatch(f"the stored prefix differs at position {_first_difference(echo.token_ids, stored)}")
     return echo.token_ids[len(stored) :]

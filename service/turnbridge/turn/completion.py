@@ -66,6 +66,7 @@ class Completion:
                 stop_token_ids=[*own_stop_ids, *(sampling.stop_token_ids or ())] or None,
                 bad_words=[*plan.special.placeholders, *(sampling.bad_words or ())] or None,
             ),
+            num_top_logprobs=plan.num_top_logprobs,
             first_row=first_row if first_row or plan.engine.has_routing else None,
         )
         return Generation(plan, request, done)
@@ -109,6 +110,7 @@ class Completion:
         plan, tail, rows = self.plan, self._tail, self._rows()
         assert tail is not None and self.finish_reason
         kept = [ids for generation in self._generations for ids in generation.sampling_mask]
+        top = [piece for generation in self._generations for piece in generation.top_logprobs]
         versions, at = [], self.num_prompt
         for each in self._generations:
             versions += [WeightVersion(span.version, at + span.start, at + span.end) for span in each.weight_versions]
@@ -124,6 +126,12 @@ class Completion:
             rows=join_routing(rows) if rows else None,
             sampling_mask=(pack_ids(list(chain(*kept))), pack_ids(list(map(len, kept)))) if kept else None,
             weight_versions=join_versions(versions),
+            top_logprobs=(
+                b"".join(each.ids.tobytes() for each in top),
+                b"".join(each.logprobs.tobytes() for each in top),
+            )
+            if top
+            else None,
         )
 
 

@@ -45,6 +45,11 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     """Overrides the rollout's, key by key."""
     stream: bool = False
     label: str | None = None
+    continues: bool = False
+    """Whether the reply continues the last assistant message."""
+    prefill: Message | None = None
+    extends_reply: bool = False
+    """`turn/rewrite.py` sets these two, which the turn's record keeps."""
     trace: dict[str, str] = {}
     key: str | None = None
     """With an `Idempotency-Key` the turn happens once, and runs on when its caller leaves."""
@@ -63,6 +68,7 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     is_restricted: bool = False
     """Whether `sampling` bans tokens that the trainer did not ask to ban."""
     keeps_stop_string: bool = False
+    num_top_logprobs: int = 0
     cache_salt: str | None = None
 
     @property
@@ -110,6 +116,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     """A harness summarises its history when it is told that the context is full, and gives up on any other error."""
     bans_phrases: bool = False
     """Whether any of `bad_words` is more than one token."""
+    num_top_logprobs: int = 0
 
     def max_tokens(self, num_prompt: int) -> int:
         """How long a reply may be after this many expanded tokens."""

@@ -17,11 +17,11 @@ from turnbridge.engine.pool import EnginePool
 from turnbridge.engine.protocol import ONE_TOKEN, EngineFailure
 from turnbridge.engine.retries import EngineCalls
 from turnbridge.errors import Damaged, EngineUnavailable, InvalidRequest, TooLarge
-from turnbridge.history.digests import digest_messages, digest_setup
+from turnbridge.history.digests import digest_messages, digest_tail
 from turnbridge.logs import fields
 from turnbridge.media import MediaFile
 from turnbridge.metrics import Metrics
-from turnbridge.render import Renderer
+from turnbridge.render import Renderer, ReplyParser
 from turnbridge.render.types import Reply, Tail
 from turnbridge.rollout.flatten import wire_turn
 from turnbridge.rollout.records import TurnRecord
@@ -31,9 +31,10 @@ from turnbridge.store import Rollout
 from turnbridge.turn.checks import Generation
 from turnbridge.turn.completion import Completion
 from turnbridge.turn.plan import Plan, Prompt, SpecialTokens, TurnRequest, resolve_sampling
+from turnbridge.turn.rewrite import rewritten
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.sampling import StructuredOutputs
-from turnbridge.wire.tokens import Fork, Turn, TurnDelta
+from turnbridge.wire.tokens import Turn, TurnDelta
 
 log = logging.getLogger(__name__)
 
@@ -69,24 +70,22 @@ class TurnRun:
 
     async def steps(self) -> AsyncGenerator[Prompt | TurnDelta | Turn]:
         """The prompt once it is checked, then the deltas of a streamed reply, then the stored turn."""
-        await self._settle_parent()
+        await self._prepare()
         rollout, request = self._rollout, self._request
         with rollout.tree.reserve_position(request.parent) as position, closing(self._calls):
             plan = await self._plan(position)
             completion = Completion(plan, self._renderer.decode)
-            parser = self._renderer.parser(
-                plan.branch.setup, plan.tail, plan.sampling.stops, keeps_stop=request.keeps_stop_string
-            )
+            parser = self._parser(plan)
 
             has_begun = False
             async with aclosing(self._sample(completion)) as pieces:
-                async for generation, token_ids, logprobs in pieces:
+                async for generation, delta in pieces:
                     if not has_begun:
                         has_begun = True
                         yield self._prompt(plan, generation)
-                    text = parser.feed(token_ids)
+                    text = parser.feed(delta.token_ids)
                     if request.stream:
-                        yield TurnDelta(token_ids, logprobs, text.reasoning, text.content)
+                        yield structs.replace(delta, reasoning_content=text.reasoning, content=text.content)
 
             is_cut = completion.finish_reason == "length"
             reply, rest = parser.finish(None if is_cut else completion.stop_reason, is_cut)
@@ -103,7 +102,7 @@ class TurnRun:
 
     async def count_prompt(self) -> int:
         """The expanded tokens that the prompt would have. Measuring new media takes one engine call."""
-        await self._settle_parent()
+        await self._prepare()
         with closing(self._calls):
             plan = structs.replace(await self._plan(b""), sampling=ONE_TOKEN, budget=None, bans_phrases=False)
             if not plan.tail.placeholders:
@@ -115,30 +114,15 @@ class TurnRun:
 
     # Render and plan
 
-    async def _settle_parent(self) -> None:
-        """The parent is the one requested, unless the rollout follows a template that drops earlier reasoning.
-
-        Then the turn starts a branch where that reasoning first stood, with the messages from there on as its tail.
-        """
+    async def _prepare(self) -> None:
         rollout, request = self._rollout, self._request
         rollout.require_same_model()
-        if not request.messages:
+        if not (request.messages or request.continues):
             raise InvalidRequest("A turn needs at least one message.", "messages")
         if request.parent is not None and request.parent in await rollout.damaged_turns():
             raise Damaged(f"Turn {request.parent} or one before it is damaged. Go on from an intact turn.", "parent")
-        if request.parent is None or rollout.options.earlier_reasoning != "template":
-            return
-        branch = await rollout.branch(request.parent)
-        if branch.has_reasoning and self._renderer.drops_reasoning(branch.setup, request.messages, branch.previous):
-            records = await rollout.records(rollout.tree.path(request.parent))
-            history = [(record, message) for record in records for message in record.conversation]
-            index, first = next((at, record) for at, (record, message) in enumerate(history) if message.reasoning)
-            start = next(at for at, (record, _) in enumerate(history) if record is first)
-            messages = [message for _, message in history[start:]] + request.messages
-            fork = Fork("reasoning_dropped", index, first.id)
-            self._request = structs.replace(
-                request, parent=first.parent, messages=messages, setup=branch.setup, fork=fork, digests=None
-            )
+        if request.continues or rollout.options.media_window or rollout.options.earlier_reasoning == "template":
+            self._request = await rewritten(request, rollout, self._renderer)
 
     async def _plan(self, position: bytes) -> Plan:
         rollout, request, renderer, settings = self._rollout, self._request, self._renderer, self._settings
@@ -155,7 +139,7 @@ class TurnRun:
 
         room = engine.context_length - branch.num_tokens
         cost = TEXT_COST * (request.text_size + (0 if request.parent else len(to_json(request.setup))))
-        tail = await offload(cost, renderer.render, branch.setup, request.messages, branch.previous, max_tokens=room)
+        tail = await offload(cost, self._render, branch, room)
         if len(branch.media) + len(tail.placeholders) > settings.max_media:
             raise TooLarge(f"A branch may hold {settings.max_media} media items (max_media).", "messages")
         if grammar := self._grammar(branch, tail):
@@ -169,9 +153,18 @@ class TurnRun:
             ),
             engine=engine,
             budget=rollout.options.max_context_tokens,
+            num_top_logprobs=max(rollout.options.top_logprobs or 0, request.num_top_logprobs),
             budget_is_context=request.is_from_harness,
             bans_phrases=any(len(renderer.encode(word.lstrip())) > 1 for word in sampling.bad_words or ()),
         )
+
+    def _render(self, branch: Branch, room: int) -> Tail:
+        request, renderer = self._request, self._renderer
+        if request.extends_reply and branch.previous:
+            more = request.messages[0] if request.messages else Message("assistant")
+            return renderer.render_continuation(more, branch.previous, max_tokens=room)
+        render = renderer.render_prefill if request.prefill else renderer.render
+        return render(branch.setup, request.messages, branch.previous, max_tokens=room)
 
     def _grammar(self, branch: Branch, tail: Tail) -> StructuredOutputs | None:
         if (must := self._request.constraint) is None:
@@ -180,9 +173,19 @@ class TurnRun:
             return self._renderer.call_grammar(branch.setup, must.names, parallel=must.parallel, tail=tail)
         return self._renderer.answer_grammar(branch.setup, must.schema, must.names, parallel=must.parallel, tail=tail)
 
+    def _parser(self, plan: Plan) -> ReplyParser:
+        request, tail = self._request, plan.tail
+        parser = self._renderer.parser(
+            plan.branch.setup, tail, plan.sampling.stops, keeps_stop=request.keeps_stop_string
+        )
+        if request.prefill and tail.num_prefilled:
+            earlier = plan.branch.last_ids(max(tail.num_prefilled - len(tail.token_ids), 0))
+            parser.resume(earlier + tail.token_ids[-tail.num_prefilled :], request.prefill.reasoning or "")
+        return parser
+
     # Sample and check
 
-    async def _sample(self, completion: Completion) -> AsyncGenerator[tuple[Generation, list[int], list[float]]]:
+    async def _sample(self, completion: Completion) -> AsyncGenerator[tuple[Generation, TurnDelta]]:
         """Calls the engine until the reply is whole. It yields checked tokens: as they come, or else all at the end."""
         plan, calls, is_streamed = completion.plan, self._calls, self._request.stream
         began, num_yielded = time.perf_counter(), 0
@@ -200,7 +203,7 @@ class TurnRun:
                             generation.add(chunk)
                             if is_live and chunk.token_ids:
                                 num_yielded += len(chunk.token_ids)
-                                yield generation, chunk.token_ids, chunk.logprobs
+                                yield generation, TurnDelta(chunk.token_ids, chunk.logprobs, "", "", chunk.top_logprobs)
                             began += time.perf_counter() - received  # that time was ours, not the engine's
                 except EngineFailure as failure:
                     if num_yielded > len(completion.token_ids):  # their routing and weight versions never came
@@ -214,14 +217,17 @@ class TurnRun:
                     raise EngineUnavailable("The engine aborted a streamed reply that cannot be resumed exactly.")
                 if is_streamed and num_yielded < len(completion.token_ids):  # the measuring token was kept
                     num_yielded += 1
-                    yield generation, generation.token_ids, generation.logprobs
+                    yield (
+                        generation,
+                        TurnDelta(generation.token_ids, generation.logprobs, "", "", *generation.top_logprobs),
+                    )
                 await calls.answered(
                     num_tokens=len(generation.token_ids), is_aborted=generation.finish_reason == "abort"
                 )
         calls.close()
         self.engine_seconds += time.perf_counter() - began
         if not is_streamed:
-            yield generation, completion.token_ids, []
+            yield generation, TurnDelta(completion.token_ids, [], "", "")
 
     def _session(self) -> Session:
         options, request = self._rollout.options, self._request
@@ -274,6 +280,8 @@ class TurnRun:
             other_parents=request.other_parents,
             is_restricted=request.is_restricted,
             restarts=completion.restarts,
+            prefill=request.prefill,
+            extends_reply=request.extends_reply,
             label=request.label,
             model=plan.engine.model,
             adapter=self._calls.session.adapter,
@@ -292,13 +300,9 @@ class TurnRun:
     def _node(self, record: TurnRecord, branch: Branch, position: bytes) -> Node:
         """With the digests by which a resent history will find this turn."""
         request, split, tools = self._request, self._renderer.split_reasoning, branch.setup.tools
-        if (digests := request.digests) is None:
-            digests = [] if request.parent else [digest_setup(request.setup)]
-            calls = branch.previous.reply.calls if branch.previous else ()
-            digests += digest_messages(request.messages, calls, split, tools)
-        replies, last = [record.reply], request.messages[-1]
-        if last.role == "assistant":
-            replies.append(join_messages([last, record.reply]))
+        digests = request.digests or digest_tail(request.messages, branch, split)
+        before = request.prefill or request.messages[-1]
+        replies = [record.reply, *([join_messages([before, record.reply])] if before.role == "assistant" else [])]
         reply, *joined = digest_messages(replies, (), split, tools)
         return Node(
             id=record.id,
@@ -306,6 +310,7 @@ class TurnRun:
             position=position,
             digests=[*digests, reply],
             joined=joined[0] if joined else None,
+            extends_reply=record.extends_reply,
             call_ids=tuple(call.id for call in record.reply.calls),
             fork=record.fork,
             label=record.label,

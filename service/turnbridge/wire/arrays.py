@@ -10,6 +10,8 @@ Ints = np.ndarray[tuple[int, ...], np.dtype[np.int32]]
 Bytes = np.ndarray[tuple[int, ...], np.dtype[np.uint8]]
 Bools = np.ndarray[tuple[int, ...], np.dtype[np.bool_]]
 Floats = np.ndarray[tuple[int, ...], np.dtype[np.float64]]
+IntRows = np.ndarray[tuple[int, int], np.dtype[np.int32]]
+FloatRows = np.ndarray[tuple[int, int], np.dtype[np.float32]]
 Buffer = bytes | memoryview
 
 

@@ -16,7 +16,19 @@ Label = Annotated[str, Meta(min_length=1, max_length=256)]
 Order = Literal[
     "oldest", "newest", "finished", "reward", "reward_desc", "tokens", "tokens_desc", "duration", "duration_desc"
 ]
+TopCount = Annotated[int, Meta(ge=0, le=256)]
 CacheSalt = Annotated[str, Meta(max_length=128, pattern=r"^[^@/\\\x00]+$")]  # vLLM's own rule
+
+
+class MediaWindow(Struct, frozen=True, forbid_unknown_fields=True):
+    """When a turn would bring a branch above `max` media items, it starts a branch with only the newest `keep`."""
+
+    keep: Positive
+    max: Positive
+
+    def __post_init__(self) -> None:
+        if self.keep > self.max:
+            raise ValueError("keep is above max")
 
 
 class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -50,6 +62,9 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         if self.group_size is not None and self.group is None:
             raise ValueError("field `group_size` needs a group")
 
+    top_logprobs: Annotated[TopCount | None, doc("Keep the sampler's best ids and logprobs for each token.")] = None
+    media_window: MediaWindow | None = None
+
     @property
     def setup(self) -> Setup:
         return Setup(self.tools or [], self.template_kwargs or {})
@@ -67,6 +82,7 @@ class TurnBody(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     messages: list[ChatMessage]
     sampling: Sampling | None = None
     stream: bool | None = None
+    continue_final_message: Annotated[bool | None, doc("The reply continues the last assistant message.")] = None
     label: Annotated[Label | None, doc("What the turn is for, such as `main`. Exports filter on it.")] = None
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct, structs, to_builtins
 
 from turnbridge.chat import Modality
 from turnbridge.wire import doc
-from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints, to_json, to_msgpack
+from turnbridge.wire.arrays import Bools, Bytes, FloatRows, Floats, IntRows, Ints, to_json, to_msgpack
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Sampling
 
@@ -30,6 +30,7 @@ ForkReason = Literal[
     "tool_call_changed",
     "reply_inserted",
     "reasoning_dropped",
+    "media_window",
 ]
 
 
@@ -57,6 +58,13 @@ class SamplingMask(Struct, frozen=True):
 
     ids: Ints
     counts: Ints
+
+
+class TopLogprobs(Struct, frozen=True):
+    """One row for each sampled token, best first. A logprob of -9999 marks a token that sampling had ruled out."""
+
+    ids: IntRows
+    logprobs: FloatRows
 
 
 class WeightVersion(Struct, frozen=True):
@@ -93,6 +101,7 @@ class Tokens(Struct, frozen=True, kw_only=True):
         doc("The last token has no row until the next turn, which starts one position early to supply it."),
     ]
     sampling_mask: SamplingMask | None
+    top_logprobs: TopLogprobs | None = None
     weight_versions: list[WeightVersion]
 
     def json_around_routing(self) -> tuple[bytes, bytes]:
@@ -152,13 +161,14 @@ class Turn(Tokens, frozen=True, kw_only=True):
     tool_call_errors: list[ToolCallError]
 
 
-class TurnDelta(Struct, frozen=True):
+class TurnDelta(Struct, frozen=True, omit_defaults=True):
     """A piece of a streamed reply. Joined, the pieces equal the turn's completion, reasoning and content."""
 
     token_ids: list[int]
     logprobs: list[float]
     reasoning_content: str
     content: str
+    top_logprobs: TopLogprobs | None = None
 
 
 class TurnSpan(Struct, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from tests.support.fake_engine.faults import Abort, Drop, Hold, Mutate, Pass, St
 from tests.support.fake_engine.generation import Exchange
 from tests.support.fake_engine.options import Options
 from tests.support.fake_engine.process import fake_engine_process
-from tests.support.fake_engine.values import Routing, logprobs, sampling_mask
+from tests.support.fake_engine.values import Routing, logprobs, sampling_mask, top_logprobs
 
 __all__ = [
     "Abort",
@@ -29,4 +29,5 @@ __all__ = [
     "fake_engine_process",
     "logprobs",
     "sampling_mask",
+    "top_logprobs",
 ]

@@ -67,8 +67,21 @@ class ReplyWriter:
         if self._params.prompt_logprobs is None:
             return None
         token_ids = self._exchange.prompt[1:]
-        pairs = zip(token_ids, values.logprobs(1, token_ids), strict=True)
-        return [None, *({str(token_id): {"logprob": logprob, "rank": 1}} for token_id, logprob in pairs)]
+        rows = self._ranked(1, token_ids, values.logprobs(1, token_ids), self._params.prompt_logprobs)
+        return [
+            None,
+            *({str(token): {"logprob": logprob, "rank": rank} for token, logprob, rank in row} for row in rows),
+        ]
+
+    def _ranked(self, start, token_ids, logprobs, count):
+        """For each position, (id, logprob, rank) of its own token and then of the best others."""
+        if not count:
+            return [[(token, logprob, 1)] for token, logprob in zip(token_ids, logprobs, strict=True)]
+        rows = [enumerate(values.top_logprobs(*place, count), 1) for place in enumerate(token_ids, start)]
+        return [
+            sorted([(*pair, rank) for rank, pair in row], key=lambda entry: entry[0] != own)
+            for own, row in zip(token_ids, rows, strict=True)
+        ]
 
     def _choice(self, skip):
         exchange = self._exchange
@@ -93,12 +106,17 @@ class ReplyWriter:
         certain = params.forced_ids or (params.top_k == 1 and params.temperature > 0)
         processed = self._options.logprobs_mode == "processed_logprobs"
         logprobs = [0.0] * len(token_ids) if certain and processed else values.logprobs(start, token_ids)
-        pairs = zip(token_ids, logprobs, strict=True)
+        rows = self._ranked(start, token_ids, logprobs, params.logprobs)
         if self._options.shape.endswith("prime-rl"):
-            entries = [{"token": f"token_id:{token}", "logprob": logprob, "bytes": None} for token, logprob in pairs]
+            rows = [
+                [{"token": f"token_id:{token}", "logprob": logprob, "bytes": None} for token, logprob, _ in row]
+                for row in rows
+            ]
         else:
-            entries = [{"token_id": token, "logprob": logprob, "rank": 1} for token, logprob in pairs]
-        return [{**entry, "top_logprobs": [entry]} for entry in entries]
+            rows = [
+                [{"token_id": token, "logprob": logprob, "rank": rank} for token, logprob, rank in row] for row in rows
+            ]
+        return [{**row[0], "top_logprobs": row} for row in rows]
 
     def _routing(self):
         exchange, start = self._exchange, self._params.routed_experts_prompt_start

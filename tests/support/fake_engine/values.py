@@ -18,6 +18,14 @@ def logprobs(start, token_ids):
     return ((_mix(start, token_ids) + 1).astype(np.float32) / np.float32(-997)).tolist()
 
 
+def top_logprobs(position, token_id, count):
+    """`(id, logprob)` pairs, best first: `count` of them, and the token itself if it is not among those."""
+    (own,), first = logprobs(position, [token_id]), position % 97
+    others = [(first + rank, -(rank + 1) / 2) for rank in range(count + 1) if first + rank != token_id][:count]
+    ranked = sorted([(int(token_id), own), *others], key=lambda pair: -pair[1])
+    return [pair for rank, pair in enumerate(ranked) if rank < count or pair[0] == token_id]
+
+
 def sampling_mask(position, token_id):
     """The one to four ids that sampling kept, the sampled one among them."""
     return sorted({token_id, *range(position % 97, position % 97 + (position + token_id) % 4)})

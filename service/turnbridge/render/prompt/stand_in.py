@@ -61,7 +61,7 @@ class StandInHistory:
         self._format = abilities.format
         self._escaper = escaper
         self._escaping = EscapingTemplate(template, escaper, self._format.entries([USER, ANSWER, USER]))
-        self._reasoning_close = reasoning_close
+        self.reasoning_close = reasoning_close
         self._close = spelling_pattern(closes)
         self._dependencies = lru_cache(maxsize=64)(self._probe_dependencies)
         after = self._after([USER], ANSWER, [USER], Setup())
@@ -98,7 +98,7 @@ class StandInHistory:
         if not found:
             raise TemplateFailure("it leaves out the reply that these messages follow")
         stopped = context.previous.carry.stop_token is not None
-        closing = self._reasoning_close if context.previous.carry.open_reasoning else ""
+        closing = self.reasoning_close if context.previous.carry.open_reasoning else ""
         if not self._marks_calls(context.previous.reply):
             if entries[0]["role"] == "assistant" and not after.startswith(self._plain_close):
                 raise TemplateFailure("it does not close a reply that another assistant message follows")

@@ -19,10 +19,12 @@ from turnbridge.render.prompt.escape import Escaper
 from turnbridge.render.prompt.stand_in import Context, StandInHistory
 from turnbridge.render.prompt.template import LABEL, MessageDict, TemplateFailure
 from turnbridge.render.types import Placeholder, Previous, Tail
-from turnbridge.render.vocab import Span, Vocab, spelling_pattern
+from turnbridge.render.vocab import Span, Vocab, random_marker, spelling_pattern
 
 LABELS = re.compile(rf"{LABEL}([01])(\d{{8}})")
 INLINE_REASONING = re.compile("(</?think>)")
+OPEN_END = random_marker()
+"""Ends the text of a prefill. The tail is what the template prints before it."""
 CONTEXT_CHARS = 12
 DISTINCT_CHARS = 80
 """A text this long is not in the output by chance."""
@@ -58,7 +60,16 @@ class TailWriter:
         self._modalities = {"".join(tokens.replaced): modality for modality, tokens in media.items()}
         self._placeholder = spelling_pattern(self._modalities)
 
-    def write(self, setup: Setup, messages: Sequence[Message], previous: Previous | None, max_tokens: int) -> Tail:
+    def write(
+        self,
+        setup: Setup,
+        messages: Sequence[Message],
+        previous: Previous | None,
+        max_tokens: int,
+        *,
+        is_open: bool = False,
+    ) -> Tail:
+        """With `is_open`, the last message holds `OPEN_END`, and the tail stops there."""
         for message in messages:
             self._check_message(message)
         self._vocab.ensure_room([text for message in messages for text in _certain_texts(message)], max_tokens)
@@ -77,21 +88,42 @@ class TailWriter:
             raise InvalidRequest(
                 f"The model's chat template refuses this {culprit.role} message: {failure}", culprit.origin or None
             ) from failure
+        if is_open and OPEN_END not in text:
+            raise UnsupportedContent("The model's chat template would drop this prefill.", messages[-1].origin or None)
         _check_nothing_skipped(messages, locator.parts, located)
         self._check_results_stay_text(messages, located, text)
         slots = self._find_placeholders(messages, text)
         _check_part_order(messages, located, slots)
 
-        ids, spans = self._encode(text, [*slots, *(span for _, span in located if span[0] < span[1])], previous)
+        bodies, reply_start = [span for _, span in located], max((end for _, (_, end) in located), default=0)
+        if is_open:
+            text = text[: text.rindex(OPEN_END)]
+            reply_start = min(len(text), *(span[0] for part, span in located if part.message == len(messages) - 1))
+            bodies = [(start, min(end, len(text))) for start, end in bodies]
+        prefill = [(reply_start, len(text))] if is_open and reply_start < len(text) else []
+        ids, spans = self._encode(text, [*slots, *(span for span in bodies if span[0] < span[1]), *prefill], previous)
+        num_prefilled = len(ids) - spans.pop()[0] if prefill else 0
+        opening = text[:reply_start] if is_open else text[reply_start:]
         attachments = (attachment for message in messages for attachment in message.attachments)
-        prompt_start = max((end for _, (_, end) in located), default=0)
         return Tail(
             token_ids=ids,
             content=_merged(spans),
             placeholders=[self._placed(item, span, ids) for item, span in zip(attachments, spans, strict=False)],
             carry=self._history.carry(messages, previous, any(part.is_reasoning for part, _ in located)),
-            in_reasoning=bool(self._open_reasoning.search(text[prompt_start:].rpartition(self._turn_end)[2])),
+            in_reasoning=bool(self._open_reasoning.search(opening.rpartition(self._turn_end)[2])),
+            num_prefilled=num_prefilled,
         )
+
+    def extend(self, more: Message, previous: Previous, max_tokens: int) -> Tail:
+        """Goes on inside a reply that was cut, after adding `more` to its reasoning and text."""
+        carry, escape = previous.carry, self._escapers["assistant"].text
+        closing = self._history.reasoning_close if more.text and carry.open_reasoning else ""
+        reasoning, content = escape(more.reasoning or ""), escape(more.text)
+        text = reasoning + closing + content
+        self._vocab.ensure_room([text], max_tokens)
+        bodies = [(0, len(reasoning)), (len(text) - len(content), len(text))]
+        ids, spans = self._encode(text, [span for span in bodies if span[0] < span[1]], previous)
+        return Tail(ids, _merged(spans), [], carry, carry.began_in_reasoning, carry.num_open + len(ids))
 
     def _check_message(self, message: Message) -> None:
         role, able, origin = message.role, self._abilities, message.origin or None

@@ -4,6 +4,7 @@ transformers' own parser cannot go on after a malformed call, and does not say w
 """
 
 import codecs
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -41,14 +42,22 @@ class ReplyParser:
         self._markup_ids = syntax.markup_ids
         self._stop_ids = stop_ids
         self._stops, self._keeps_stop = stops, keeps_stop
-        self._carry = tail.carry
+        self._tail = tail
+        self._num_ids = 0
         self._scanner = Scanner(syntax, setup.tools, tail.in_reasoning)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._last: list[int] = []
         self._held = ""
         self._num_chars = 0
 
+    def resume(self, token_ids: list[int], reasoning: str) -> None:
+        """Reads the start of the reply, which the caller has already. `reasoning` is what it has of that."""
+        self._num_ids = len(token_ids)
+        self._scanner.feed(self._decode(token_ids))
+        self._scanner.forget_output(keeps_space=not reasoning[-1:].isspace())
+
     def feed(self, token_ids: list[int]) -> TextDelta:
+        self._num_ids += len(token_ids)
         ids = self._last + token_ids
         self._last = ids[-1:]
         text = self._held + self._decode(ids[:-1])
@@ -76,7 +85,13 @@ class ReplyParser:
         scanner = self._scanner
         delta = scanner.finish(text[:end], text[end:])
         left_open = scanner.region.kind == "reasoning" and not closed
-        carry = structs.replace(self._carry, stop_token=last if closed else None, open_reasoning=left_open)
+        carry = structs.replace(
+            self._tail.carry,
+            stop_token=last if closed else None,
+            open_reasoning=left_open,
+            num_open=0 if closed else self._num_ids,
+            began_in_reasoning=self._tail.in_reasoning and not closed,
+        )
         reply = Reply(
             scanner.content.text, scanner.reasoning.text or None, tuple(scanner.calls), tuple(scanner.errors), carry
         )
@@ -145,6 +160,11 @@ class TextBuffer:
         if not self._after_markup:
             self._pieces.append(self._space)
 
+    def forget(self, *, keeps_space: bool) -> None:
+        """Drops the text so far. What follows is still read as coming after it."""
+        self._pieces = [""] if self._pieces else []
+        self._taken, self._space = 0, self._space if keeps_space else ""
+
     def take(self) -> str:
         """What has been settled since the last time."""
         start, self._taken = self._taken, len(self._pieces)
@@ -175,7 +195,8 @@ class Scanner:
         """Where the last value that `_in_value` saw starts, so that it need not read the earlier ones again."""
         self._runs: list[tuple[Kind, int, int]] = []
         """The kind, start and end of the text in each region so far."""
-        self._limit: int | None = None
+        self._floor, self._limit = 0, sys.maxsize
+        """Text before the first is a prefill, and text after the second is a stop string. Neither is output."""
         if in_reasoning:
             self._at_markup()
 
@@ -184,6 +205,12 @@ class Scanner:
             self._text += text
             self._scan(final=False)
         return TextDelta(self.reasoning.take(), self.content.take())
+
+    def forget_output(self, *, keeps_space: bool) -> None:
+        """A cut reply keeps the whitespace at the end of its content, and loses that at the end of its reasoning."""
+        self.content.forget(keeps_space=False)
+        self.reasoning.forget(keeps_space=keeps_space)
+        self.calls, self.errors, self._floor = [], [], len(self._text)
 
     def finish(self, text: str, ending: str) -> TextDelta:
         """`ending` is what was sampled from the stop token or string on. It can close a region, but is not its text."""
@@ -267,11 +294,11 @@ class Scanner:
     def _pass(self, end: int) -> None:
         if self.region.kind != "calls":
             buffer = self.reasoning if self.region.kind == "reasoning" else self.content
-            buffer.add(self._slice(self._done, end))
+            buffer.add(self._slice(max(self._done, self._floor), end))
         self._done = end
 
     def _slice(self, start: int, end: int) -> str:
-        return self._text[start : end if self._limit is None else min(end, self._limit)]
+        return self._text[start : min(end, self._limit)]
 
     def _at_markup(self) -> None:
         self.content.markup()
@@ -293,7 +320,7 @@ class Scanner:
             self._at_markup()
 
     def _keep_as_text(self, start: int, end: int, detail: str) -> None:
-        self.content.add(self._slice(start, end))
+        self.content.add(self._slice(max(start, self._floor), end))
         self.errors.append(ToolCallError("malformed", detail))
 
     def _lost_call(self) -> str | None:
