@@ -20,6 +20,7 @@ from benchmarks.processes import Invalid, raise_file_limit
 from benchmarks.report import fill
 from benchmarks.serving import serving
 from benchmarks.waiting import waiting
+from benchmarks.window import window
 from benchmarks.workloads import WORKLOADS
 from tests.support.paths import ROOT
 
@@ -66,6 +67,7 @@ PARTS = {
     "paths": lambda _: uvloop.run(paths()),
     "store": lambda _: uvloop.run(store()),
     "serving": lambda _: uvloop.run(serving()),
+    "window": lambda _: uvloop.run(window()),
 }
 
 

@@ -5,12 +5,13 @@ import statistics
 
 import msgspec
 
-from benchmarks import servers
+from benchmarks import inputs, servers
 from benchmarks.engine import fake_engine
 from benchmarks.harnesses import DIALECTS
 from benchmarks.processes import require
 from benchmarks.report import Table, ms
 from benchmarks.workloads import Player, Workload
+from tests.support import media
 from tests.support.service import OMNI, QWEN
 
 _BRIEF = Workload(num_turns=4, num_rollouts=8)
@@ -33,6 +34,7 @@ async def paths(depth=15, brief=_BRIEF):
             async with servers.turnbridge_in(folder, engine) as server:
                 players = [Player(server, engine, name, first_step=10_000 * n) for n, name in enumerate(DIALECTS, 1)]
                 rows = [row for player in players async for row in _turns(player, brief)]
+                rows += [row for player in players[:2] async for row in _options(player, brief)]
                 grown = {player: await _histories(player, depth, rows) for player in players}
                 rows += [row async for row in _exports(players[0], grown[players[0]], depth)]
             async with servers.turnbridge_in(folder, engine) as server:
@@ -58,6 +60,35 @@ async def _turns(player, brief):
     costs = await _tenfold(streaming, brief.but(num_turns=1), "reply_tokens")
     await player.engine.configure(token_delay=0)
     yield _row(f"{name}, streamed", "reply of 150 or 1,500 tokens", *costs)
+
+
+async def _options(player, brief):
+    """Turns that leave the plain path."""
+    server, name = player.server, f"{player.dialect} turn"
+
+    async def cpu_of_turn(earlier, tail, fields=None, **options):
+        async def once():
+            harness = DIALECTS[player.dialect](server, await server.open_one(**options), None)
+            for messages in earlier:
+                await harness.turn(messages)
+            harness.options = fields or {}
+            return await server.meter.cpu_of(harness.turn(tail))
+
+        return statistics.median([await once() for _ in range(3)])
+
+    question, costs = [media.user("Go on.")], []
+    for num_tokens in (150, 1500):
+        sampling = {"max_tokens": num_tokens, "ignore_eos": True}
+        costs.append(await cpu_of_turn([], question, sampling=sampling, top_logprobs=20))
+    yield _row(f"{name}, 20 top logprobs", "reply of 150 or 1,500 tokens", *costs)
+
+    prefills = [[*question, {"role": "assistant", "content": inputs.code(1, size)}] for size in (2400, 24_000)]
+    costs = [await cpu_of_turn([], tail, {"continue_final_message": True}) for tail in prefills]
+    yield _row(f"{name}, prefilled", "prefill of 2,400 or 24,000 characters", *costs)
+
+    screens = [[media.user(media.image_part(media.noise_image(step)), inputs.code(step, 240))] for step in range(101)]
+    costs = [await cpu_of_turn(screens[:n], screens[n], media_window={"keep": 3, "max": n}) for n in (10, 100)]
+    yield _row(f"{name} that moves the media window", "history of 10 or 100 turns", *costs)
 
 
 async def _histories(player, depth, rows):

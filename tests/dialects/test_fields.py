@@ -213,11 +213,6 @@ async def test_fields_that_change_nothing(api, engine, kind, fields):
         (Chat, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         (Messages, {"container": "c"}, "container"),
         (Messages, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management.edits[0]"),
-        (
-            Messages,
-            {"messages": [{"role": "user", "content": "A"}, {"role": "assistant", "content": "{"}]},
-            "messages[1]",
-        ),
         (Messages, {"system": [{"type": "image"}]}, "system[0].text"),
         (Responses, {"background": True}, "background"),
         (Responses, {"conversation": "c"}, "conversation"),
