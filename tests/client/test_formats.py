@@ -3,7 +3,9 @@
 import base64
 import io
 import itertools
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,7 +15,10 @@ from tests.support import media
 from tests.support.fake_engine import FakeEngine, Routing, logprobs, sampling_mask
 from tests.support.real_engine import SMOLVLM
 from tests.support.service import OMNI, service
-from turnbridge.client import AsyncClient, audio_part, user, video_part
+from turnbridge.client import AsyncClient, FormatWarning, audio_part, user, video_part
+from turnbridge.wire.tokens import WeightVersion
+
+pytestmark = pytest.mark.filterwarnings("error::turnbridge.client.FormatWarning")
 
 
 class Played:
@@ -62,7 +67,9 @@ def as_prime_rl_loads(ref):
 
 
 def test_prime_rl(played):
-    fields, size = played.sample.to_prime_rl("colours"), len(played.ids)
+    with pytest.warns(FormatWarning, match="no field for weight versions"):
+        fields, size = played.sample.to_prime_rl("colours", advantage=-2), len(played.ids)
+    assert fields["advantages"] == [-2.0 * trains for trains in played.mask]
     assert (fields["token_ids"], fields["mask"], fields["logprobs"]) == (played.ids, played.mask, played.logprobs)
     assert [at for at in range(size) if fields["temperatures"][at] != 1] == played.trained[:-2]
     assert (fields["env_name"], fields["trace_id"]) == ("colours", played.sample.rollout)
@@ -84,6 +91,34 @@ def test_prime_rl(played):
     assert refs[1]["url"] == played.sample.media[1].url  # a plain file is not encoded again
 
 
+def prime_rl_types(*optional):
+    """A stand-in for the module of a revision whose `TrainingSample` has these fields beside those that all have."""
+    always = ["token_ids", "mask", "logprobs", "temperatures", "env_name"]
+    shapes = {
+        "TrainingSample": always + [(name, object, None) for name in ("advantages", "routed_experts", *optional)],
+        "MMRefs": ["images"],
+        "MMImageRef": ["url", "offset", "length"],
+        "RoutedExperts": ["data", "shape", "dtype"],
+        "SamplingMask": ["ids", "counts"],
+    }
+    return SimpleNamespace(**{name: msgspec.defstruct(name, fields) for name, fields in shapes.items()})
+
+
+def test_prime_rl_builds_for_a_revision_that_has_the_fields(played):
+    types, per_token = prime_rl_types("mm_refs", "mm_token_type_ids", "sampling_mask", "trace_id"), played.ids
+    played.sample.weight_versions.clear()
+    fields = played.sample.to_prime_rl(advantage=per_token)
+    built = fields.build(types)
+    assert built.advantages == np.multiply(per_token, played.mask).tolist()
+    assert [ref.offset for ref in built.mm_refs.images] == [item.offset for item in played.media]
+    assert (built.routed_experts.shape[0], built.trace_id) == (len(played.ids), played.sample.rollout)
+    assert built.sampling_mask.ids == played.sample.sampling_mask.ids.tobytes()
+    with pytest.raises(ValueError, match="needs mm_refs and sampling_mask"):
+        fields.build(prime_rl_types("mm_token_type_ids"))
+    with pytest.raises(ValueError, match="advantage="):
+        played.sample.to_prime_rl().build(types)
+
+
 def test_verl(played):
     fields, split = played.sample.to_verl(), played.split
     assert np.array_equal(fields.pop("routed_experts"), played.rows)
@@ -96,12 +131,35 @@ def test_verl(played):
         "reward_score": 0.25,
         "num_turns": 6,
         "metrics": {},
-        "extra_fields": {"min_global_steps": 9, "max_global_steps": 10},
+        "extra_fields": {
+            "reward_extra_info": {},
+            "weight_versions": ["9", "9", "10"],
+            "min_global_steps": 9,
+            "max_global_steps": 10,
+        },
     }
 
 
+def test_verl_gets_step_numbers_or_a_warning(played):
+    def steps(*versions):
+        spans = [WeightVersion(version, 0, 1) for version in versions]
+        extra = msgspec.structs.replace(played.sample, weight_versions=spans).to_verl()["extra_fields"]
+        assert extra["weight_versions"] == list(versions)
+        return extra.get("min_global_steps"), extra.get("max_global_steps")
+
+    assert (steps("default"), steps("default", "1"), steps("3", "3-5")) == ((0, 0), (0, 1), (3, 5))
+    for versions in ((), ("1", "best")):
+        with pytest.warns(FormatWarning, match="not step numbers"):
+            assert steps(*versions) == (None, None)
+
+
 def test_slime(played):
-    fields, split = played.sample.to_slime(), played.split
+    fields, split = played.sample.to_slime(process=lambda media: {"pixels": media["images"]}), played.split
+    assert played.has_the_images(fields.pop("multimodal_train_inputs")["pixels"])
+    with pytest.warns(FormatWarning, match="without the media"):
+        other = played.other.to_slime()
+    stranger = msgspec.structs.replace(played.other, rollout="r0_another").to_slime(process=dict)
+    assert fields.pop("rollout_id") == other["rollout_id"] != stranger["rollout_id"]
     rows, ids, offsets = (
         fields.pop(f"rollout_{key}") for key in ("routed_experts", "top_p_token_ids", "top_p_token_offsets")
     )
@@ -118,7 +176,7 @@ def test_slime(played):
         "status": "truncated",
         "metadata": {"task": 1},
     }
-    assert played.other.to_slime()["status"] == "completed"
+    assert other["status"] == "completed"
 
 
 def test_trl(played):
@@ -144,7 +202,9 @@ async def test_text_on_a_dense_model(start, engine):
     sample = await one_sample((await start()).url, "Hi")
     prime, verl, slime = sample.to_prime_rl(), sample.to_verl(), sample.to_slime()
     assert [prime[key] for key in ("mm_refs", "mm_token_type_ids", "routed_experts", "sampling_mask")] == [None] * 4
-    assert (verl["routed_experts"], verl["multi_modal_data"], verl["extra_fields"]) == (None, {}, {})
+    assert (verl["routed_experts"], verl["multi_modal_data"], verl["extra_fields"]["max_global_steps"]) == (None, {}, 0)
+    assert [*prime] == ["token_ids", "mask", "logprobs", "temperatures", "env_name"]
+    assert sample.to_prime_rl(advantage=1).build(prime_rl_types()).token_ids == prime["token_ids"]
     assert (slime["rollout_routed_experts"], slime["multimodal_inputs"], sample.to_trl()["images"]) == (None, None, [])
 
 
@@ -171,7 +231,7 @@ async def test_audio_and_video_are_decoded_by_the_caller_or_refused(tmp_path):
         both = await one_sample(api.url, audio_part(audio), video_part(video))
         silent = await one_sample(api.url, video_part(video))
     assert both.to_verl(audio=len, video=bytes)["multi_modal_data"] == {"audios": [len(audio)], "videos": [video]}
-    assert silent.to_slime(video=len)["multimodal_inputs"] == {"videos": [len(video)]}
+    assert silent.to_slime(video=len, process=dict)["multimodal_inputs"] == {"videos": [len(video)]}
     for convert in (both.to_prime_rl, both.to_verl, both.to_slime, both.to_trl):
         with pytest.raises(ValueError, match="has audio"):
             convert()

@@ -3,7 +3,7 @@
 from turnbridge.client.async_client import AsyncClient, AsyncRollout
 from turnbridge.client.groups import Group
 from turnbridge.client.parts import audio_part, image_part, system, tool_result, user, video_part
-from turnbridge.client.samples import IncompleteExport, Sample, Turn
+from turnbridge.client.samples import FormatWarning, IncompleteExport, Sample, Turn
 from turnbridge.client.sync_client import Client, Rollout
 from turnbridge.client.teacher import AsyncTeacher, Teacher, TeacherScores
 from turnbridge.client.transport import ConnectionFailed, UnexpectedReply
@@ -17,6 +17,7 @@ __all__ = [
     "BridgeError",
     "Client",
     "ConnectionFailed",
+    "FormatWarning",
     "Group",
     "IncompleteExport",
     "Rollout",

@@ -1,9 +1,12 @@
 """Turns and samples as the client reads them: the wire types, with arrays, decoded images and trainer formats."""
 
+import hashlib
 import io
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,15 @@ from turnbridge.wire.messages import ChatMessage, Function, MediaUrl, Part, Tool
 
 Decoder = Callable[[bytes], Any]
 """Turns an audio or video file into the form that a trainer's processor takes."""
+MediaProcessor = Callable[[dict[str, list[Any]]], Mapping[str, Any]]
+"""Turns the decoded `images` and `videos` into the model's inputs, such as `pixel_values`."""
+
+_FIRST_WEIGHTS = "default"
+"""The version of an engine that has had no update."""
+
+
+class FormatWarning(UserWarning):
+    """A trainer's format leaves out something that the sample has, or that the trainer needs."""
 
 
 class RoutedExperts(tokens.RoutedExperts, frozen=True, kw_only=True):
@@ -71,27 +83,35 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
         """The images in prompt order, with the pixels that vLLM gave its processor."""
         return [as_sampled(Image.open(io.BytesIO(file))) for file in self.files("image")]
 
-    def to_prime_rl(self, env_name: str = "") -> Json:
-        """The fields of prime-rl's `TrainingSample`."""
+    def to_prime_rl(self, env_name: str = "", *, advantage: float | Sequence[float] | None = None) -> "PrimeRlFields":
+        """The fields of prime-rl's `TrainingSample`. `advantage` is one number, or one for each token."""
         self._require_only("prime-rl", "image")
+        if any(span.version != _FIRST_WEIGHTS for span in self.weight_versions):
+            _warn("prime-rl's TrainingSample has no field for weight versions. Drop stale samples before this call.")
         types, rows, kept = self.mm_token_type_ids, self.routed_experts, self.sampling_mask
-        return {
+        fields = {
             "token_ids": self.token_ids.tolist(),
             "mask": self.mask.tolist(),
             "logprobs": self.logprobs.tolist(),
             "temperatures": self.temperatures.tolist(),
             "env_name": env_name,
+            "advantages": None if advantage is None else np.where(self.mask, advantage, 0.0).tolist(),
             "mm_refs": {"images": self._image_refs()} if self.media else None,
             "mm_token_type_ids": None if types is None else types.tolist(),
             "routed_experts": rows and _with_last_row(rows),
             "sampling_mask": kept and {"ids": kept.ids.tobytes(), "counts": self._kept_counts(kept).tobytes()},
-            "trace_id": self.rollout,
         }
+        return PrimeRlFields(fields, trace_id=self.rollout)
 
     def to_verl(self, *, audio: Decoder | None = None, video: Decoder | None = None) -> Json:
         """The fields of verl's `AgentLoopOutput`."""
         split, versions = self.prompt_length, [span.version for span in self.weight_versions]
-        steps = [int(version) for version in versions] if all(map(str.isdecimal, versions)) else []
+        # verl's v1 trainer copies `reward_extra_info` from a rollout's last sample to its others, so it must be there.
+        extra: Json = {"reward_extra_info": {}, "weight_versions": versions}
+        if steps := _step_numbers(versions):
+            extra |= {"min_global_steps": min(steps), "max_global_steps": max(steps)}
+        else:
+            _warn("This sample's weight versions are not step numbers, without which verl's v1 trainer fails.")
         return {
             "prompt_ids": self.token_ids[:split].tolist(),
             "response_ids": self.token_ids[split:].tolist(),
@@ -102,25 +122,31 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
             "reward_score": self.reward,
             "num_turns": 2 * len(self.turns),  # verl counts each tail and each reply
             "metrics": {},
-            "extra_fields": {"min_global_steps": min(steps), "max_global_steps": max(steps)} if steps else {},
+            "extra_fields": extra,
         }
 
-    def to_slime(self, *, video: Decoder | None = None) -> Json:
+    def to_slime(self, *, video: Decoder | None = None, process: MediaProcessor | None = None) -> Json:
         """The fields of slime's `Sample`, for its `from_dict`."""
         self._require_only("slime", "image", "video")
-        split = self.prompt_length
+        split, media = self.prompt_length, self._decoded("to_slime", video=video)
         fields = {
+            # slime averages the loss over the samples that share this number. 48 bits are exact in JSON too.
+            "rollout_id": int.from_bytes(hashlib.sha256(self.rollout.encode()).digest()[:6]),
             "tokens": self.token_ids.tolist(),
             "response_length": len(self.token_ids) - split,
             "loss_mask": self._response_mask(),
             "rollout_log_probs": self.logprobs[split:].tolist(),
             "rollout_routed_experts": self.routed_experts and self.routed_experts.array.astype(np.int32),
-            "multimodal_inputs": self._decoded("to_slime", video=video) or None,
+            "multimodal_inputs": media or None,
             "weight_versions": [span.version for span in self.weight_versions],
             "reward": self.reward,
             "status": "truncated" if self.finish_reason == "length" else "completed",
             "metadata": dict(self.metadata),
         }
+        if media and process:
+            fields["multimodal_train_inputs"] = dict(process(media))
+        elif media:
+            _warn("slime trains without the media unless multimodal_train_inputs is set: give to_slime(process=...).")
         if kept := self.sampling_mask:
             fields["rollout_top_p_token_ids"] = kept.ids.tolist()
             fields["rollout_top_p_token_offsets"] = [0, *self._kept_counts(kept)[split:].cumsum().tolist()]
@@ -205,6 +231,47 @@ class Export(Struct, frozen=True):
                 warnings.warn(f"The export leaves out {what} ({len(ids)}): {named}", IncompleteExport, stacklevel=2)
         lost = {*self.damaged_rollouts, *self.deleted_rollouts, *without_files}
         return [sample for sample in samples if sample.rollout not in lost]
+
+
+class PrimeRlFields(dict[str, Any]):
+    """Holds only the fields that have a value, since prime-rl's revisions differ in which they take.
+
+    The others can still be read by name: an empty one as None, and `trace_id` as the rollout's id.
+    """
+
+    def __init__(self, fields: Json, trace_id: str) -> None:
+        super().__init__({key: value for key, value in fields.items() if value is not None})
+        self._left_out = dict.fromkeys(fields.keys() - self.keys()) | {"trace_id": trace_id}
+
+    def __missing__(self, key: str) -> Any:
+        return self._left_out[key]
+
+    def build(self, types: ModuleType) -> Any:
+        """The `TrainingSample` itself. `types` is the module of prime-rl that defines it."""
+        fields, known = dict(self), types.TrainingSample.__struct_fields__
+        if lacking := [key for key in fields if key not in known]:
+            raise ValueError(f"This sample needs {' and '.join(lacking)}, which this revision of prime-rl lacks.")
+        if "advantages" not in fields:
+            raise ValueError("prime-rl trains on no sample without advantages: give to_prime_rl(advantage=...).")
+        if "mm_refs" in fields:
+            fields["mm_refs"] = types.MMRefs([types.MMImageRef(**ref) for ref in fields["mm_refs"]["images"]])
+        for key, name in (("routed_experts", "RoutedExperts"), ("sampling_mask", "SamplingMask")):
+            if key in fields:
+                fields[key] = getattr(types, name)(**fields[key])
+        if "trace_id" in known:
+            fields["trace_id"] = self["trace_id"]
+        return types.TrainingSample(**fields)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FormatWarning, stacklevel=3)
+
+
+def _step_numbers(versions: list[str]) -> list[int]:
+    """Empty unless every version names steps: `7`, or `7-9` for a reply that verl resumed across updates."""
+    names = ["0" if version == _FIRST_WEIGHTS else version for version in versions]
+    are_steps = all(re.fullmatch(r"\d+(-\d+)?", name) for name in names)
+    return [int(step) for name in names for step in name.split("-")] if are_steps else []
 
 
 def _read_url(url: str | None) -> bytes:
