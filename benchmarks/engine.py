@@ -57,7 +57,7 @@ class _Server:
     async def _time(self, request, handler):
         started, num_probes = time.perf_counter(), self._engine.num_probes
         response = await handler(request)
-        if request.path.endswith("/generate") and self._engine.num_probes == num_probes:
+        if request.path.endswith("/generate") and response.status == 200 and self._engine.num_probes == num_probes:
             self._traffic.seconds.append(time.perf_counter() - started)
         return response
 
