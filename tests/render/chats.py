@@ -60,7 +60,7 @@ def parse(renderer, ids, setup=WITH_TOOLS, tail=None, stops=(), stop_reason=None
     deltas.append(parser.feed(rest))
     reply, last = parser.finish(stop_reason, cut)
     assert "".join(delta.content for delta in [*deltas, last]) == reply.content
-    assert "".join(delta.reasoning for delta in [*deltas, last]) == (reply.reasoning or "")
+    assert "".join(delta.reasoning_content for delta in [*deltas, last]) == (reply.reasoning or "")
     return reply
 
 

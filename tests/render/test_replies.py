@@ -225,7 +225,7 @@ def test_text_streams_before_the_end():
     bridge = public("qwen3")
     parser = bridge.parser(WITH_TOOLS, bridge.render(Setup(), [user("Hi")], None, max_tokens=ROOM), ["STOP"])
     deltas = [parser.feed([id]) for id in bridge.encode("<think>one two</think>three four five")]
-    assert [delta.reasoning for delta in deltas if delta.reasoning] == ["one", " two"]
+    assert [delta.reasoning_content for delta in deltas if delta.reasoning_content] == ["one", " two"]
     assert [delta.content for delta in deltas if delta.content] == ["three", " four"]
 
 

@@ -57,11 +57,6 @@ class Previous(Struct, frozen=True):
     carry: Carry
 
 
-class TextDelta(Struct, frozen=True):
-    reasoning: str = ""
-    content: str = ""
-
-
 class Reply(Struct, frozen=True):
     content: str
     reasoning: str | None

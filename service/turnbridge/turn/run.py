@@ -85,12 +85,12 @@ class TurnRun:
                         yield self._prompt(plan, generation)
                     text = parser.feed(delta.token_ids)
                     if request.stream:
-                        yield structs.replace(delta, reasoning_content=text.reasoning, content=text.content)
+                        yield structs.replace(delta, reasoning_content=text.reasoning_content, content=text.content)
 
             is_cut = completion.finish_reason == "length"
             reply, rest = parser.finish(None if is_cut else completion.stop_reason, is_cut)
-            if request.stream and (rest.reasoning or rest.content):
-                yield TurnDelta([], [], rest.reasoning, rest.content)
+            if request.stream and (rest.reasoning_content or rest.content):
+                yield rest
 
             record = self._record(completion, reply)
             node = self._node(record, plan.branch, position)

@@ -14,9 +14,9 @@ from msgspec import structs
 from turnbridge.chat import Call, Setup
 from turnbridge.render.reply.calls import MalformedCall, read_calls
 from turnbridge.render.reply.syntax import Delimiter, Kind, Region, ReplySyntax
-from turnbridge.render.types import Reply, Tail, TextDelta
+from turnbridge.render.types import Reply, Tail
 from turnbridge.render.vocab import Vocab
-from turnbridge.wire.tokens import ToolCallError
+from turnbridge.wire.tokens import ToolCallError, TurnDelta
 
 MAX_TAGS_IN_VALUE = 16
 """How many closing tags one argument may hold. Each has the argument read again, and a model can repeat one forever."""
@@ -56,7 +56,7 @@ class ReplyParser:
         self._scanner.feed(self._decode(token_ids))
         self._scanner.forget_output(keeps_space=not reasoning[-1:].isspace())
 
-    def feed(self, token_ids: list[int]) -> TextDelta:
+    def feed(self, token_ids: list[int]) -> TurnDelta:
         self._num_ids += len(token_ids)
         ids = self._last + token_ids
         self._last = ids[-1:]
@@ -65,7 +65,7 @@ class ReplyParser:
         self._held = text[free:]
         return self._scanner.feed(text[:free])
 
-    def finish(self, stop_reason: int | str | None, cut: bool) -> tuple[Reply, TextDelta]:
+    def finish(self, stop_reason: int | str | None, cut: bool) -> tuple[Reply, TurnDelta]:
         last = self._last[0] if self._last else None
         closed = last in self._stop_ids
         if closed or (not cut and last is not None and last == stop_reason):
@@ -200,11 +200,11 @@ class Scanner:
         if in_reasoning:
             self._at_markup()
 
-    def feed(self, text: str) -> TextDelta:
+    def feed(self, text: str) -> TurnDelta:
         if text:
             self._text += text
             self._scan(final=False)
-        return TextDelta(self.reasoning.take(), self.content.take())
+        return self._take()
 
     def forget_output(self, *, keeps_space: bool) -> None:
         """A cut reply keeps the whitespace at the end of its content, and loses that at the end of its reasoning."""
@@ -212,7 +212,7 @@ class Scanner:
         self.reasoning.forget(keeps_space=keeps_space)
         self.calls, self.errors, self._floor = [], [], len(self._text)
 
-    def finish(self, text: str, ending: str) -> TextDelta:
+    def finish(self, text: str, ending: str) -> TurnDelta:
         """`ending` is what was sampled from the stop token or string on. It can close a region, but is not its text."""
         self._limit = len(self._text) + len(text)
         self._text += text + ending
@@ -227,7 +227,11 @@ class Scanner:
             if detail := self._lost_call():
                 self.errors.append(ToolCallError("malformed", detail))
         self.content.end()
-        return TextDelta(self.reasoning.take(), self.content.take())
+        return self._take()
+
+    def _take(self) -> TurnDelta:
+        """The text that has been settled since the last time. The caller adds the tokens."""
+        return TurnDelta([], [], self.reasoning.take(), self.content.take())
 
     def _scan(self, final: bool) -> None:
         # A model can repeat a tag thousands of times, so no search is made again while its answer still lies ahead.
