@@ -24,6 +24,7 @@ settings.register_profile(
 settings.load_profile("turnbridge")
 
 os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_UPDATE_DOWNLOAD_COUNTS="0")
 
 # Workers share the cores, so the torch that each one starts gets only its part of them.
 NUM_CORES = len(os.sched_getaffinity(0))

@@ -13,7 +13,7 @@ from turnbridge.engine.client import Session
 from turnbridge.engine.policy import Policy
 from turnbridge.engine.pool import EnginePool
 from turnbridge.engine.retries import EngineCalls
-from turnbridge.errors import BridgeError, Draining, RolloutFinished, RolloutNotFound
+from turnbridge.errors import BridgeError, Draining, InvalidRequest, RolloutFinished, RolloutNotFound
 from turnbridge.history.digests import digest
 from turnbridge.logs import fields
 from turnbridge.metrics import Metrics
@@ -93,6 +93,8 @@ class Service:
         return closing(EngineCalls(self.engines, session, self.settings, self.metrics))
 
     async def create(self, options: RolloutOptions) -> str:
+        if options.group_size is not None and options.group is None:
+            raise InvalidRequest("group_size needs a group.", "group_size")
         await offload(TEXT_COST * len(to_json(options.setup)), self.renderer.check_setup, options.setup)
         if options.sampling:
             check_sampling(options.sampling, self.engines.info)

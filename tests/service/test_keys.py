@@ -2,6 +2,7 @@
 
 import re
 
+import openai
 import pytest
 
 from tests.support.served import refused
@@ -55,3 +56,21 @@ async def test_with_no_key_our_own_pages_and_names_work(start):
     await api.call("POST", "/rollouts", headers={"Origin": api.url, "Authorization": "Bearer anything"})
     for host in ("localhost:8400", "[::1]:8400", "gpu-node-3", "bridge.rl.svc.cluster.local", "bridge.example"):
         await api.call("GET", "/rollouts", headers={"Host": host})
+
+
+@pytest.mark.parametrize("operator_key", [None, "operator"])
+async def test_at_the_fixed_url_the_key_names_the_rollout(start, operator_key):
+    api = await start(api_key=operator_key)
+    mine, other = [await api.call("POST", "/rollouts") for _ in range(2)]
+    async with openai.AsyncOpenAI(base_url=f"{api.url}/v1", api_key=mine["api_key"], max_retries=0) as sdk:
+        reply = await sdk.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}])
+        assert [turn["id"] for turn in (await api.tree(mine["id"]))["turns"]] == [reply.id]
+        await api.delete(mine["id"])
+        with pytest.raises(openai.NotFoundError):
+            await sdk.models.list()
+
+    swapped = mine["api_key"].replace(mine["id"], other["id"])
+    two = {"x-api-key": other["api_key"], "Authorization": f"Bearer {mine['api_key']}"}
+    for headers in ({}, {"x-api-key": swapped}, {"x-api-key": other["id"]}, two):
+        assert await status(api, "GET", "/v1/models", **headers) == 401
+    assert await status(api, "GET", "/v1/models", **two | {"Authorization": "Bearer unused"}) == 200

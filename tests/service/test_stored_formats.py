@@ -17,7 +17,7 @@ import pytest
 from tests.support.fake_engine import FakeEngine, Routing
 from tests.support.media import image, image_part, user
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact
-from tests.support.service import QWEN, service, service_process
+from tests.support.service import QWEN, Api, service, service_process
 from tests.support.small_disk import stored_files
 from turnbridge.store.schema import FORMAT_VERSION
 
@@ -73,6 +73,35 @@ async def test_a_folder_of_format_1_exports_under_another_model(engine, tmp_path
     async with service(engine.url, tmp_path / "data", "HuggingFaceTB/SmolVLM-256M-Instruct", ready=False) as api:
         samples = await api.samples(then["rollout"], messages="true")
     assert holds(samples, [sample | {"mm_token_type_id_map": {"151655": 1}} for sample in then["samples"]])
+
+
+@pytest.mark.parametrize("operator_key", [None, "operator"])
+async def test_a_folder_of_format_1_gains_totals_and_a_finish_order_and_keeps_its_keys(engine, tmp_path, operator_key):
+    shutil.copytree(STORED / "1", tmp_path / "data")
+    then = json.loads((STORED / "1.json").read_text())
+    old = then["finished"]
+    async with service(engine.url, tmp_path / "data", api_key=operator_key) as api, Api(api.url, old["api_key"]) as box:
+        tree = await api.tree(then["rollout"])
+        assert tree["num_tokens"] == sum(turn["usage"]["total_tokens"] - turn["start"] for turn in tree["turns"])
+        assert tree["num_sampled"] == sum(turn["usage"]["completion_tokens"] for turn in tree["turns"])
+        assert (tree["num_cut"], tree["finished_at"]) == (1, None)
+        assert tree["bytes"] == (tmp_path / "data/rollouts" / tree["id"]).stat().st_size + len(image())
+
+        await api.finish(tree["id"])
+        first, second = (await api.call("GET", "/rollouts?order=finished"))["rollouts"]
+        assert (first["id"], first["finished_at"], second["id"]) == (old["id"], old["updated_at"], tree["id"])
+        for base in ("/v1", f"/rollouts/{old['id']}/v1"):
+            assert await box.call("GET", f"{base}/rollout") == {"id": old["id"]}
+
+
+async def test_damage_does_not_stop_a_migration(engine, tmp_path):
+    shutil.copytree(STORED / "1", tmp_path / "data")
+    then = json.loads((STORED / "1.json").read_text())
+    (tmp_path / "data/rollouts" / then["rollout"]).write_bytes(b"\0" * 100)
+    async with service(engine.url, tmp_path / "data") as api:
+        export = await api.call("GET", "/samples")
+    assert [sample["rollout"] for sample in export["samples"]] == [then["finished"]["id"]]
+    assert export["damaged_rollouts"] == [then["rollout"]]
 
 
 async def test_a_crash_in_a_migration_leaves_the_old_format_whole(engine, tmp_path):

@@ -53,14 +53,17 @@ def filter_values(filters: Mapping[str, Any]) -> dict[str, Any]:
 # Listing
 
 
-async def page(fleet: Fleet, replica: str, values: Mapping[str, Any]) -> RolloutPage:
-    return decode(await fleet.fetch(replica, Request("GET", ("rollouts",), query=to_query(values))), RolloutPage)
+async def page(fleet: Fleet, replica: str, values: Mapping[str, Any], retry_for: float | None = None) -> RolloutPage:
+    request = Request("GET", ("rollouts",), query=to_query(values))
+    return decode(await fleet.fetch(replica, request, retry_for), RolloutPage)
 
 
-async def summaries_on(fleet: Fleet, replica: str, values: dict[str, Any]) -> AsyncGenerator[RolloutSummary]:
+async def summaries_on(
+    fleet: Fleet, replica: str, values: dict[str, Any], retry_for: float | None = None
+) -> AsyncGenerator[RolloutSummary]:
     after: dict[str, str] = {}
     while True:
-        found = await page(fleet, replica, values | after)
+        found = await page(fleet, replica, values | after, retry_for)
         for summary in found.rollouts:
             yield summary
         if found.next is None or len(found.rollouts) < values["limit"]:  # `order=finished` always has a next

@@ -83,6 +83,7 @@ class Ledger:
         self.places = _read_cursor(cursor)
         self.closed: list[_Closed] = []
         self._group_size = group_size
+        self._has_warned = False
         self._open: dict[Key, list[RolloutSummary]] = {}
         self._after = {name: min(place.owed, default=place.read + 1) - 1 for name, place in self.places.items()}
 
@@ -111,7 +112,10 @@ class Ledger:
         place.read = max(place.read, end)
 
     def _add(self, summary: RolloutSummary, *, is_late: bool) -> None:
-        if (key := self._key(summary)) is None or is_late:
+        if (key := self._key(summary)) is None and summary.group is not None and not self._has_warned:
+            self._has_warned = True
+            log.warning("group %r has no group_size, so each of its rollouts comes alone", summary.group)
+        if key is None or is_late:
             self.closed.append(_Closed(summary.group, [summary], [], key[1] - 1 if key else 0))
             return
         self._open.setdefault(key, []).append(summary)
@@ -153,7 +157,7 @@ class GroupReader:
         self._fleet, self._ledger, self._idle_timeout = fleet, ledger, idle_timeout
         self._filters = filters | {"limit": bulk.MAX_PAGE}
         self._replicas: list[str] = []
-        self._polls: dict[str, asyncio.Task[RolloutPage]] = {}
+        self._polls: dict[str, asyncio.Task[RolloutPage | None]] = {}
         self._behind: set[str] = set()
         """Replicas whose last page was full."""
         self._failing: set[str] = set()
@@ -223,29 +227,32 @@ class GroupReader:
             if replica not in self._polls:
                 self._polls[replica] = asyncio.create_task(self._poll(replica, hold))
         when = asyncio.FIRST_COMPLETED if hold else asyncio.ALL_COMPLETED
-        done, _ = await asyncio.wait(self._polls.values(), timeout=timeout, return_when=when)
-        if not (hold or done):  # with no answer at all, there is nothing else to do than to wait
-            await asyncio.wait(self._polls.values(), return_when=asyncio.FIRST_COMPLETED)
+        done, slow = await asyncio.wait(self._polls.values(), timeout=timeout, return_when=when)
+        if slow and not hold and not any(poll.result() for poll in done):  # there is nothing else to do than to wait
+            await asyncio.wait(slow, return_when=asyncio.FIRST_COMPLETED)
         self._behind.clear()
         for replica in [name for name, poll in self._polls.items() if poll.done()]:
-            try:
-                page = self._polls.pop(replica).result()
-            except BridgeError as error:
-                self._failing.add(replica)
-                if not error.retryable or self._failing.issuperset(self._replicas):
-                    raise
-                log.warning("replica %s does not answer, so its groups wait: %s", replica, error)
-                continue
-            self._failing.discard(replica)
-            self._ledger.add_page(replica, page)
-            if len(page.rollouts) == bulk.MAX_PAGE:
-                self._behind.add(replica)
+            if page := self._polls.pop(replica).result():
+                self._failing.discard(replica)
+                self._ledger.add_page(replica, page)
+                if len(page.rollouts) == bulk.MAX_PAGE:
+                    self._behind.add(replica)
 
-    async def _poll(self, replica: str, hold: float) -> RolloutPage:
-        if replica in self._failing:
-            await asyncio.sleep(1)
-        values = {"order": "finished", "after": self._ledger.after(replica), "wait": hold}
-        return await bulk.page(self._fleet, replica, self._filters | values)
+    async def _poll(self, replica: str, hold: float) -> RolloutPage | None:
+        """None if it fails while another replica works. When all fail, the client's usual retries apply."""
+        values = self._filters | {"order": "finished", "after": self._ledger.after(replica), "wait": hold}
+        try:
+            return await bulk.page(self._fleet, replica, values, retry_for=0)
+        except BridgeError as error:
+            if not error.retryable:
+                raise
+            if replica not in self._failing and replica != ALONE:
+                log.warning("replica %s does not answer, so its groups wait: %s", replica, error)
+            self._failing.add(replica)
+        if self._failing.issuperset(self._replicas):
+            return await bulk.page(self._fleet, replica, values | {"wait": 0})
+        await asyncio.sleep(min(hold, 1))
+        return None
 
     async def _sweep(self) -> None:
         """Finds new replicas, and closes the groups whose workers have gone quiet."""
@@ -255,7 +262,8 @@ class GroupReader:
         await self._read_pages(0, _ANSWER_SECONDS)
         if not self._behind:
             answered = {name: found for name, found in zip(self._replicas, lists, strict=True) if found is not None}
-            self._ledger.close_idle({name: answered[name] for name in answered.keys() - self._polls.keys()}, cutoff)
+            silent = self._failing.union(self._polls)
+            self._ledger.close_idle({name: found for name, found in answered.items() if name not in silent}, cutoff)
             self._sweep_at = time.monotonic() + min(self._idle_timeout / 4, _SWEEP_SECONDS)
 
     async def _unfinished(self, replica: str) -> list[RolloutSummary] | None:
@@ -263,12 +271,12 @@ class GroupReader:
         values = self._filters | {"finished": False}
         try:
             async with asyncio.timeout(_ANSWER_SECONDS if len(self._replicas) > 1 else None):
-                return [summary async for summary in bulk.summaries_on(self._fleet, replica, values)]
+                return [summary async for summary in bulk.summaries_on(self._fleet, replica, values, 0)]
         except (BridgeError, TimeoutError):
             return None
 
 
-def _cancel(polls: Iterable[asyncio.Task[RolloutPage]]) -> None:
+def _cancel(polls: Iterable[asyncio.Task[Any]]) -> None:
     for poll in polls:
         if not poll.cancel() and not poll.cancelled():
             poll.exception()  # marks it as seen, so that asyncio does not log it

@@ -57,11 +57,6 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     harness_sampling: Annotated[
         bool | None, doc("Let a harness's temperature, `top_p`, `top_k`, penalties and seed override the rollout's.")
     ] = None
-
-    def __post_init__(self) -> None:
-        if self.group_size is not None and self.group is None:
-            raise ValueError("field `group_size` needs a group")
-
     top_logprobs: Annotated[TopCount | None, doc("Keep the sampler's best ids and logprobs for each token.")] = None
     media_window: MediaWindow | None = None
 
