@@ -34,7 +34,7 @@ async def varied(client, engine):
     """A rollout with most of what a plain one lacks."""
     rollout = await client.create(tools=[WEATHER], metadata={"step": "x", "task": {"ids": [1]}}, group="g")
     engine.script(WEATHER_CALL, "<tool_call>\nnonsense\n</tool_call>")
-    turn = await rollout.turn(user("Where?", media.noise_image(0, (640, 480))), label="main")
+    turn = await rollout.turn(user("Where?", media.noise_image(0, (256, 256))), label="main")
     await rollout.turn(tool_result(turn.message.tool_calls[0], "Rain"), stop=["END"], logit_bias={"5": 1})
     await rollout.finish(0.5, turn_rewards={turn.id: -1})
     return rollout
@@ -106,14 +106,14 @@ async def test_a_failed_export_leaves_the_earlier_file_and_no_other(command, cli
 
 
 @heavy
-@pytest.mark.parametrize("num_plain", [1, 12])
+@pytest.mark.parametrize("num_plain", [1, 24])
 @pytest.mark.parametrize("name", ["step.jsonl", "step.parquet"])
 async def test_datasets_and_pandas_read_messages_and_media(command, client, api, engine, folder, name, num_plain):
-    """With 12, the first 10 MB have no image, tool, reward or label."""
+    """With 24, the first 10 MB have no image, tool, reward or label. pyarrow 27 reads no JSON line above 1 MB."""
     import pandas as pd
 
     for _ in range(num_plain):
-        await play(client, None, None, finish=False, metadata={"step": 1, "notes": "x" * 10**6})
+        await play(client, None, None, finish=False, metadata={"step": 1, "notes": "x" * 500_000})
     rollout = await varied(client, engine)
     assert (await command("export", (folder / name).as_uri())).exit_code == 0
     (expected,) = await api.samples(rollout.id, messages="true")
