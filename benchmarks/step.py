@@ -50,6 +50,7 @@ async def collect(client):
 
 async def export_over_http(url, meter, encoding):
     meter.take_peak_resident()
+    cpu = meter.own_cpu()
     before, began, size = meter.take_peak_resident(), time.perf_counter(), 0
     async with (
         new_session() as http,
@@ -59,7 +60,9 @@ async def export_over_http(url, meter, encoding):
         async for piece in reply.content.iter_any():
             size += len(piece)
     grown = (meter.take_peak_resident() - before) / 1e6
-    took = f"{time.perf_counter() - began:.1f} s, the first byte after {first:.1f} s"
+    took = (
+        f"{time.perf_counter() - began:.1f} s, the first byte after {first:.1f} s, {meter.own_cpu() - cpu:.1f} s of CPU"
+    )
     row(f"`GET /samples` as {encoding}", f"{size / 1e6:.0f} MB in {took}. The service grows by {grown:.0f} MB.")
 
 
@@ -70,8 +73,9 @@ def export_to_file(url, path):
         while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             peak = max(peak, meter.memory_info().rss)
             time.sleep(0.02)
+        cpu = sum(meter.cpu_times()[:2])
     require("the export's status", process.returncode, 0)
-    took = f"{path.stat().st_size / 1e6:.0f} MB in {time.perf_counter() - began:.1f} s"
+    took = f"{path.stat().st_size / 1e6:.0f} MB in {time.perf_counter() - began:.1f} s, {cpu:.1f} s of its CPU"
     row(f"`turnbridge export {path.name}`", f"{took}. The command peaks at {peak / 1e6:.0f} MB.")
 
 

@@ -138,13 +138,14 @@ async def test_parquet_has_one_schema_and_exact_arrays(command, client, engine, 
 
     await command("export", folder / "empty.parquet")
     engine.options.sampling_masks = True
-    await (rollout := await client.create(sampling={"top_k": 5})).turn(user(media.image()))
+    await (rollout := await client.create(sampling={"top_k": 5}, top_logprobs=3)).turn(user(media.image()))
     await command("export", folder / "one.parquet")
     empty, one = pq.read_table(folder / "empty.parquet"), pq.read_table(folder / "one.parquet")
     assert (empty.num_rows, empty.schema) == (0, one.schema)
     (row,), (sample,) = one.to_pylist(), await rollout.samples()
     assert (row["logprobs"], row["routed_experts"]["data"]) == (sample.logprobs.tolist(), sample.routed_experts.data)
     assert row["sampling_mask"]["ids"] == sample.sampling_mask.ids.tolist()
+    assert row["top_logprobs"]["logprobs"] == sample.top_logprobs.logprobs.tolist()
 
 
 class Bucket:

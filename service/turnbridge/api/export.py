@@ -11,6 +11,7 @@ from aiohttp import web
 from msgspec import Struct, structs
 
 from turnbridge.api.http import SERVICE, Doc, Route, read_query, report
+from turnbridge.concurrency import HEAVY, offload
 from turnbridge.errors import BridgeError, Damaged, RolloutNotFound, TurnNotFound
 from turnbridge.rollout.credit import Selected, select
 from turnbridge.rollout.flatten import chat_message, flatten, is_trainable, turn_span
@@ -22,6 +23,7 @@ from turnbridge.wire.rollouts import BulkSamplesQuery, SampleOptions, SamplesQue
 from turnbridge.wire.tokens import BulkExport, Export, Sample
 
 _BATCH = 2**20
+_COST_PER_BYTE = 32  # a stored byte, read, flattened and written as JSON
 
 Pieces = Iterator[Buffer]
 UrlOf = Callable[[str], str | None]
@@ -38,6 +40,11 @@ class Exporter:
         self._summary = rollout.summary()
         self._turn_rewards = rollout.turn_rewards()
         self._options = options
+
+    @property
+    def cost(self) -> int:
+        """At most about this much work, in the units of `offload`."""
+        return _COST_PER_BYTE * self._summary.bytes * len(self._selected)
 
     def url(self, media_hash: str) -> str:
         return self._rollout.read_media(media_hash).url.decode()
@@ -185,10 +192,11 @@ def _batches(pieces: Iterable[Buffer]) -> Iterator[tuple[bytes, bool]]:
     yield b"".join(batch), True
 
 
-async def _in_thread(pieces: Iterable[Buffer]) -> AsyncGenerator[bytes]:
+async def _encoded(pieces: Iterable[Buffer], cost: int = HEAVY) -> AsyncGenerator[bytes]:
+    """`cost` is that of all the pieces, in the units of `offload`."""
     batches, is_last = _batches(pieces), False
     while not is_last:
-        batch, is_last = await asyncio.to_thread(next, batches, (b"", True))
+        batch, is_last = await offload(cost, batches.__next__)
         yield batch
 
 
@@ -236,7 +244,7 @@ async def samples(request: web.Request) -> web.StreamResponse:
                 yield from encoding.sample(*sample)
             yield from encoding.tail(0, fields, list(exporter.media_hashes) if has_table else None, exporter.url)
 
-        return await _send(request, encoding, _in_thread(pieces()))
+        return await _send(request, encoding, _encoded(pieces()))
 
 
 # Many rollouts
@@ -265,12 +273,13 @@ class _BulkExport:
         yield self._encoding.head(num_samples, len(_Losses.__struct_fields__) + has_table)
         for rollout_id, selected in plan.items():
             with self._noting_loss(rollout_id), self._store.open(rollout_id, keep=False) as rollout:
-                pieces = self._whole_samples(rollout_id, Exporter(rollout, selected, self._query))
-                async for batch in _in_thread(pieces):
+                exporter = Exporter(rollout, selected, self._query)
+                async for batch in _encoded(self._whole_samples(rollout_id, exporter), exporter.cost):
                     yield batch
+            await asyncio.sleep(0)
         hashes = list(self._media_hashes) if has_table else None
         tail = self._encoding.tail(num_samples - self._num_sent, structs.asdict(self._losses), hashes, self._url)
-        async for batch in _in_thread(tail):
+        async for batch in _encoded(tail):
             yield batch
 
     async def _plan(self) -> dict[str, list[Selected]]:
