@@ -66,6 +66,16 @@ async def test_a_split_group_is_joined_and_a_cursor_outlives_a_replica_that_is_d
         await anext(on(fleet, "r0").groups(third.cursor))
 
 
+async def test_a_replica_that_stays_down_does_not_hold_a_group_for_ever(fleet, client):
+    here, _ = [await play(on(fleet, name), "split", 2) for name in ("r0", "r1")]
+    await fleet.stop("r1")
+    assert [group async for group in client.groups(wait=0, idle_timeout=0.001)] == [], "it may be back at once"
+    stream = client.groups(idle_timeout=0.05)
+    group = await anext(stream)
+    await stream.aclose()
+    assert (group.ids, group.missing) == ([here.id], 1)
+
+
 async def test_lists_exports_and_deletes_cover_every_replica_or_fail(fleet, client):
     for reward in range(6):
         await (await play(on(fleet, f"r{reward % 3}"), None, None, metadata={"step": reward // 5})).finish(reward)

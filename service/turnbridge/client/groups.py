@@ -95,8 +95,8 @@ class Ledger:
         size = summary.group_size or self._group_size
         return (summary.group, size) if summary.group is not None and size else None
 
-    def _place_of(self, summary: RolloutSummary) -> _Place:
-        return self.places[ALONE if ALONE in self.places else replica_in(summary.id)]
+    def _replica_of(self, summary: RolloutSummary) -> str:
+        return ALONE if ALONE in self.places else replica_in(summary.id)
 
     def add_page(self, replica: str, page: RolloutPage) -> None:
         place, start = self.places.setdefault(replica, _Place()), self.after(replica)
@@ -125,7 +125,7 @@ class Ledger:
     def close_idle(self, unfinished: Mapping[str, list[RolloutSummary]], cutoff: float) -> None:
         """Closes each group in which nothing has changed since `cutoff`.
 
-        `unfinished` is by replica. It must have been listed before the last pages were, so no rollout is in neither.
+        `unfinished` has the replicas that answer. List it before the last pages, so that no rollout is in neither.
         """
         running: dict[Key, list[RolloutSummary]] = {key: [] for key in self._open}
         finished = {summary.id for members in self._open.values() for summary in members}
@@ -137,18 +137,20 @@ class Ledger:
                 if (key := self._key(summary)) and summary.id not in finished and summary.id not in place.given_up:
                     running.setdefault(key, []).append(summary)
         for key, others in running.items():
-            if all(summary.updated_at < cutoff for summary in (*self._open.get(key, ()), *others)):
-                members = self._open.pop(key, [])
+            members = self._open.get(key, [])
+            can_be_read = all(self._replica_of(summary) in unfinished for summary in members)
+            if can_be_read and all(summary.updated_at < cutoff for summary in (*members, *others)):
+                self._open.pop(key, None)
                 self.closed.append(_Closed(key[0], members, others, key[1] - len(members)))
 
     def give(self, closed: _Closed) -> str:
         """The cursor after it."""
         for summary in closed.finished:
-            place = self._place_of(summary)
+            place = self.places[self._replica_of(summary)]
             place.owed.discard(summary.finish_order or 0)
             place.given_up.discard(summary.id)
         for summary in closed.unfinished:
-            self._place_of(summary).given_up.add(summary.id)
+            self.places[self._replica_of(summary)].given_up.add(summary.id)
         return base64.urlsafe_b64encode(msgspec.msgpack.encode(self.places)).decode()
 
 
@@ -161,6 +163,7 @@ class GroupReader:
         self._behind: set[str] = set()
         """Replicas whose last page was full."""
         self._failing: set[str] = set()
+        self._silent_since: dict[str, float] = {}
         self._sweep_at = 0.0
 
     async def groups(
@@ -204,16 +207,16 @@ class GroupReader:
 
     async def _until_closed(self, deadline: float) -> bool:
         """False if no group has closed by the deadline. Every replica that answers is read to its end first."""
-        has_swept = False
+        has_swept = False  # since the deadline
         while not self._ledger.closed:
             now = time.monotonic()
             if self._behind:
                 await self._read_pages(0, _ANSWER_SECONDS)
-            elif now >= self._sweep_at or (now >= deadline and not has_swept):
-                await self._sweep()
-                has_swept = time.monotonic() >= deadline
-            elif now >= deadline:
+            elif has_swept:
                 return False
+            elif now >= min(self._sweep_at, deadline):
+                await self._sweep()
+                has_swept = now >= deadline and not self._behind
             else:
                 await self._read_pages(_POLL_SECONDS, min(deadline, self._sweep_at) - now)
         return True
@@ -260,11 +263,18 @@ class GroupReader:
         cutoff = time.time() - self._idle_timeout
         lists = await asyncio.gather(*map(self._unfinished, self._replicas))
         await self._read_pages(0, _ANSWER_SECONDS)
-        if not self._behind:
-            answered = {name: found for name, found in zip(self._replicas, lists, strict=True) if found is not None}
-            silent = self._failing.union(self._polls)
-            self._ledger.close_idle({name: found for name, found in answered.items() if name not in silent}, cutoff)
-            self._sweep_at = time.monotonic() + min(self._idle_timeout / 4, _SWEEP_SECONDS)
+        if self._behind:
+            return
+        now, silent = time.monotonic(), self._failing.union(self._polls)
+        pairs = zip(self._replicas, lists, strict=True)
+        answered = {name: found for name, found in pairs if found is not None and name not in silent}
+        self._silent_since = {
+            name: self._silent_since.get(name, now) for name in self._replicas if name not in answered
+        }
+        # A replica that is silent may hold a group's live rollouts, so it gets as long to come back as a worker does.
+        if all(now - since >= self._idle_timeout for since in self._silent_since.values()):
+            self._ledger.close_idle(answered, cutoff)
+        self._sweep_at = now + min(self._idle_timeout / 4, _SWEEP_SECONDS)
 
     async def _unfinished(self, replica: str) -> list[RolloutSummary] | None:
         """None if the replica does not answer. Its poll reports that."""
