@@ -8,6 +8,7 @@ from tests.support.fake_engine import Hold, Mutate
 from tests.support.media import image, image_part, user
 from tests.support.served import assert_exact, refused
 from tests.support.service import Refused, eventually, service
+from turnbridge.engine.client import Channel
 
 both_ways = pytest.mark.parametrize("how", ["turn", "streamed_turn"])
 
@@ -231,3 +232,86 @@ async def test_a_bad_policy_changes_nothing(api, body):
     with refused(400, "invalid_request"):
         await api.call("PUT", "/policy", body)
     assert (await api.call("GET", "/policy"))["version"] is None
+
+
+@pytest.mark.parametrize(
+    ("update", "version", "weights"),
+    [
+        ({"path": "/lora-2", "adapter": "a"}, "2", "/lora-2"),
+        ({"path": "/lora-2", "adapter": "b"}, "2", "/lora-2"),
+        ({"path": "/step-2"}, "2", "/step-2"),
+        ({"adapter": "own"}, "1", "/lora-1"),
+    ],
+)
+async def test_a_request_that_reaches_the_engine_after_an_update_has_its_true_version(
+    api, engine, monkeypatch, update, version, weights
+):
+    engine.options.adapters = ["own"]
+    await api.set_policy("1", path="/lora-1", adapter="a")
+    is_on_its_way, may_arrive, generate = asyncio.Event(), asyncio.Event(), Channel.generate
+
+    async def slowly(*arguments):
+        is_on_its_way.set()
+        await may_arrive.wait()
+        async for chunk in generate(*arguments):
+            yield chunk
+
+    monkeypatch.setattr(Channel, "generate", slowly)
+    running = asyncio.create_task(api.turn(await api.create(), None, "Hi"))
+    await is_on_its_way.wait()
+    await api.set_policy("2", **update)
+    may_arrive.set()
+    assert (versions(await running), set(engine.completed[-1].weights)) == ([(version, 8)], {weights})
+
+
+async def test_a_reply_starts_again_when_the_lora_that_its_rollout_named_is_replaced(api, engine):
+    engine.loras["a"] = "old"
+    await api.set_policy("1")
+    running = await held_turn(api, engine, await api.create(adapter="a"))
+    engine.loras["a"] = "new"
+    await api.set_policy("2", adapter="a")
+    engine.release()
+    assert (versions(await running), set(engine.completed[-1].weights)) == ([("2", 8)], {"new"})
+
+
+@pytest.mark.parametrize("path", [None, "/lora-2"])
+async def test_a_replica_never_gives_its_old_lora_the_version_that_another_replica_set(api, engine, tmp_path, path):
+    engine.loras |= {"a": "/lora-1", "b": "/lora-2"}
+    async with service(engine.url, tmp_path / "other") as other:
+        for replica in (api, other):
+            await replica.set_policy("1", adapter="a", path=path and "/lora-1")
+        await other.set_policy("2", adapter="b", path=path)
+    waiting = asyncio.create_task(api.turn(await api.create(), None, "Hi"))
+    await until_waiting(api)
+    await api.set_policy("2", adapter="b", path=path)
+    assert (versions(await waiting), set(engine.completed[-1].weights)) == ([("2", 8)], {"/lora-2"})
+
+
+async def test_a_lora_mends_a_failed_lora_but_not_a_half_loaded_model(api, engine):
+    engine.failing_paths.add("/broken")
+    with refused(502, "engine_error"):
+        await api.set_policy("1", path="/broken", adapter="a")
+    assert await api.engine_states() == ["stale"]
+    await api.set_policy("1", path="/lora", adapter="a")
+    assert await api.engine_states() == ["ready"]
+    with refused(502, "engine_error"):
+        await api.set_policy("2", path="/broken")
+    with refused(502, "engine_error", match="a LoRA cannot mend"):
+        await api.set_policy("3", path="/lora", adapter="a")
+    assert await api.engine_states() == ["stale"]
+
+
+@pytest.mark.parametrize("has_routes", [True, False])
+async def test_an_engine_that_lacks_the_named_lora_is_stale(api, engine, has_routes):
+    engine.options.weight_routes = has_routes
+    with refused(502, "engine_error", match="no LoRA named 'a'"):
+        await api.set_policy("1", adapter="a")
+    assert await api.engine_states() == ["stale"]
+
+
+async def test_a_version_that_was_named_to_vllm_while_the_service_was_down_is_followed(engine, tmp_path):
+    async with service(engine.url, tmp_path) as api:
+        await api.set_policy("1")
+    engine.set_weight_version("2")
+    async with service(engine.url, tmp_path, ready=False, pause_timeout=5) as api:
+        assert versions(await api.turn(await api.create(), None, "Hi")) == [("2", 8)]

@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 LOADING = "turnbridge-loading"
 """An engine has this version while it loads, so that one whose load failed says so itself, to any service."""
-_MAX_ACCEPTED = 64
+LOADING_LORA = "turnbridge-loading-lora"
+"""The same for a LoRA, which leaves the model's own weights whole."""
+_MAX_ACCEPTED, _MAX_REPORTS = 64, 1024
 
 
 class StateStore(Protocol):
@@ -37,6 +39,8 @@ class _State(Struct):
     """Engines that cannot be told their version, by URL: the run of each that the trainer said has it."""
     loaded_adapter: str | None = None
     """The LoRA that the service loaded last, to be unloaded after the next."""
+    reports: dict[str, str] = {}
+    """Each engine's last known version, by URL. It tells one that missed a change from one that was changed since."""
 
 
 class Policy:
@@ -57,7 +61,7 @@ class Policy:
     def set(self, version: str, adapter: str | None, *, loads_adapter: bool) -> None:
         """Saved before any engine is touched. After a crash, an engine that did not get as far is stale."""
         loaded = adapter if loads_adapter else self.state.loaded_adapter
-        self._replace(_State(version, adapter, [version], secrets.token_hex(8), {}, loaded))
+        self._replace(_State(version, adapter, [version], secrets.token_hex(8), {}, loaded, self.state.reports))
 
     def forget(self) -> None:
         self._replace(_State(salt=self.state.salt))
@@ -69,10 +73,22 @@ class Policy:
         self._store.save_state("policy", msgspec.json.encode(state))
         self.state, self._is_saved = state, True
 
-    def observe(self, before: str | None, reported: str) -> None:
-        """Follows a trainer that names versions through vLLM's own routes. `before` is the engine's last report."""
-        state = self.state
-        is_news = reported != before or state.version is None
+    def record(self, url: str, version: str) -> None:
+        """The next `observe` or change saves it."""
+        reports = self.state.reports
+        self._is_saved &= self.state.version is None or reports.get(url) == version
+        reports[url] = version
+        if len(reports) > _MAX_REPORTS:  # a child has a new URL at each start
+            del reports[next(iter(reports))]
+
+    def observe(self, url: str, reported: str) -> None:
+        """Follows a trainer that names versions through vLLM's own routes.
+
+        Not while the policy has a LoRA: a new version may mean another one, and the engine does not say which.
+        """
+        state, before = self.state, self.state.reports.get(url)
+        self.record(url, reported)
+        is_news = (reported != before or state.version is None) and state.adapter is None
         if is_news and is_named(reported) and (state.accepted is None or before is not None):
             if state.accepted is not None:
                 state.accepted = [*state.accepted[-_MAX_ACCEPTED:], reported]
@@ -88,9 +104,14 @@ class Policy:
         mend = "Send the weights again, with PUT /policy or through vLLM's routes and /update_weight_version."
         if reported == LOADING:
             return f"It did not finish loading weights, and may hold a mix of two versions. {mend}"
+        if reported == LOADING_LORA:
+            return f"It did not finish loading a LoRA. {mend}"
         if is_named(reported):
-            is_current = accepted is None or reported in accepted
-            return None if is_current else f"It has version {reported!r}, and missed the change to {expected!r}. {mend}"
+            if accepted is None or reported in accepted:
+                return None
+            if self.state.adapter:
+                return f"It has version {reported!r}, and the policy's LoRA is that of {expected!r}. Call PUT /policy."
+            return f"It has version {reported!r}, and missed the change to {expected!r}. {mend}"
         if expected is not None:
             return (
                 f"It names no weight version, as after a restart, and {expected!r} is expected. {mend} "
@@ -102,4 +123,4 @@ class Policy:
 
 
 def is_named(version: str) -> bool:
-    return version not in (UNNAMED, LOADING)
+    return version not in (UNNAMED, LOADING, LOADING_LORA)

@@ -112,9 +112,14 @@ class Engine:
     # Its weights
 
     def report(self, version: str) -> None:
-        self._policy.observe(self.reported, version)
+        self._policy.observe(self.url, version)
         self.reported = version
         self.judge()
+
+    def was_named(self, version: str) -> None:
+        """By this service, so it is no news."""
+        self._policy.record(self.url, version)
+        self.reported = version
 
     def judge(self) -> None:
         """Call it whenever the policy or this engine's report has changed."""
@@ -239,9 +244,10 @@ class Engine:
 class Lease:
     """The right to make one call to an engine, with the policy as it stood when that was granted."""
 
-    def __init__(self, engine: Engine, info: EngineInfo, policy: Policy) -> None:
+    def __init__(self, engine: Engine, info: EngineInfo, policy: Policy, own_adapter: str | None) -> None:
         self.engine, self.info = engine, info
-        self.adapter, self.salt = policy.state.adapter, policy.state.salt
+        self.adapter, self.salt = own_adapter or policy.state.adapter, policy.state.salt
+        self.has_policy_adapter = self.adapter is not None and own_adapter is None
         self.reported, self.num_updates = engine.reported or "", engine.num_updates
         self.version = engine.vouched_version
         """If set, this names the call's tokens, whatever the engine says."""
@@ -323,7 +329,7 @@ class EnginePool:
             )
         return statuses
 
-    def lease(self, group: str) -> Lease | None:
+    def lease(self, group: str, own_adapter: str | None) -> Lease | None:
         """A group stays on its engine, for that engine's caches, and moves only if the engine is down or stale."""
         engine = self._placed.get(group)
         if engine is None or self.state_of(engine) not in ("ready", "updating"):
@@ -336,7 +342,7 @@ class EnginePool:
                 self._placed.popitem(last=False)
         self._placed.move_to_end(group)
         info = engine.info
-        return Lease(engine, info, self.policy) if info and not engine.is_updating else None
+        return Lease(engine, info, self.policy, own_adapter) if info and not engine.is_updating else None
 
     def release(self, rollout_id: str) -> None:
         """The rollout will take no more turns."""

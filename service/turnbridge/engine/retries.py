@@ -59,15 +59,13 @@ class EngineCalls:
         """Waits for an engine that takes work and has the right weights."""
         self.close()
         asked = self._asked
-        while (lease := self._pool.lease(asked.group or asked.rollout_id)) is None:
+        while (lease := self._pool.lease(asked.group or asked.rollout_id, asked.adapter)) is None:
             await self._wait_for_engine()
         self._lease = lease
         if lease.salt or lease.reported != UNNAMED:  # no other weights may share this one's prefix cache
             salt = blake3(repr((asked.cache_salt, lease.salt, lease.reported)).encode()).hexdigest(16)
             suffix = asked.media_suffix + lease.salt
-            self.session = structs.replace(
-                asked, adapter=asked.adapter or lease.adapter, cache_salt=salt, media_suffix=suffix
-            )
+            self.session = structs.replace(asked, adapter=lease.adapter, cache_salt=salt, media_suffix=suffix)
         else:
             self.session = asked
         return lease.info
@@ -115,7 +113,6 @@ class EngineCalls:
         """Returns when the call is worth making again. If it never will be, this raises the caller's error."""
         assert self._lease
         lease, status = self._lease, failure.status if isinstance(failure, Refusal) else None
-        has_lost_adapter = status == 404 and lease.adapter and lease.num_updates != lease.engine.num_updates
         if isinstance(failure, MediaMiss):
             self._num_media_misses += 1
             self._metrics.retries.labels("media_miss").inc()
@@ -123,8 +120,11 @@ class EngineCalls:
             self._max_files = failure.num_files // 2
         elif isinstance(failure, TooMuchMedia):
             raise EngineError("The engine can neither cache this branch's media nor decode all of it in one request.")
-        elif isinstance(failure, WrongWeights) or lease.is_void or has_lost_adapter:
+        elif isinstance(failure, WrongWeights) or lease.is_void:
             await self._hold("stale_weights", self._settings.pause_timeout, StaleWeights(explain(WrongWeights())))
+        elif status == 404 and lease.has_policy_adapter:  # it was unloaded for the next one, or lost in a restart
+            complaint = f"The engine no longer has the policy's LoRA, {lease.adapter!r}. Call PUT /policy."
+            await self._hold("stale_weights", self._settings.pause_timeout, StaleWeights(complaint))
         else:
             if status == 500 and not await lease.engine.is_alive():
                 failure = Unreachable("it answers 500, and fails its health check")
@@ -178,6 +178,7 @@ class EngineCalls:
         return True
 
     async def _wait_for_resume(self) -> None:
+        self._num_media_misses = min(self._num_media_misses, 1)  # a pause explains them, since it empties the cache
         await self._hold("paused", self._settings.pause_timeout, self._pause_timeout())
 
     def _pause_timeout(self) -> BridgeError:

@@ -35,6 +35,7 @@ class FakeEngine:
         self.weights = "base"  # what it really holds, whatever version it reports
         self.loras = {}  # the path of each that was loaded, by name
         self.failing_paths = set()  # loading one of these fails half-way
+        self.has_failed_load = False
         self._faults = collections.deque()
         self._runner = None
 
@@ -76,6 +77,7 @@ class FakeEngine:
         self.resume()
         self.set_weight_version("default")
         self.weights, self.loras, self.started_at = "base", {}, time.time()
+        self.has_failed_load = False
 
     async def __aenter__(self):
         await self.start()

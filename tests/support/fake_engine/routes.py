@@ -92,6 +92,13 @@ class Routes:
 
     async def _tokenize(self, request):
         body = await request.json()
+        if body.get("model") not in (
+            None,
+            self._engine.model_name,
+            *self._engine.options.adapters,
+            *self._engine.loras,
+        ):
+            return json_response(Refusal(f"The model `{body['model']}` does not exist.", 404, "model").body, 404)
         tokens = self._engine.checkpoint.encode(body["prompt"], body.get("add_special_tokens", True))
         limit = self._engine.options.max_model_len
         return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": None})
@@ -130,9 +137,11 @@ class Routes:
         return json_response({"weight_version": self._engine.scheduler.weight_version})
 
     async def _reload_weights(self, request):
-        path = (await request.json())["kwargs"]["weights_path"]
-        self._engine.weights = "a mix" if path in self._engine.failing_paths else path
-        if path in self._engine.failing_paths:
+        engine, path = self._engine, (await request.json())["kwargs"]["weights_path"]
+        # What a failed load leaves behind spoils the next one too, with no error.
+        is_spoiled, engine.has_failed_load = engine.has_failed_load, path in engine.failing_paths
+        engine.weights = "a mix" if is_spoiled or engine.has_failed_load else path
+        if engine.has_failed_load:
             return json_response(Refusal("Call to collective_rpc method failed", 500).body, 500)
         return json_response({"results": [None]})
 
