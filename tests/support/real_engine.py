@@ -1,4 +1,4 @@
-"""Real vLLM on the CPU, as session fixtures. Each engine starts on first use and has vLLM's weight-update routes.
+"""Real vLLM on the CPU, as session fixtures. Each engine starts on first use. One alone lacks the weight routes.
 
 A start takes most of a minute. To keep an engine between runs, start it with `python -m tests.support.real_engine
 vl_engine`, and set the variable that it prints.
@@ -18,7 +18,7 @@ import msgspec
 import pytest
 
 from tests.support.paths import ENGINE_COMMAND, MODELS
-from turnbridge.engine.launcher import ChildEngine
+from turnbridge.engine import launcher
 from turnbridge.settings import Settings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -32,8 +32,14 @@ class RealEngine(msgspec.Struct, frozen=True):
     model: str
     flags: tuple[str, ...]
     api_key: str | None = None
-    rust: bool = False
+    env: dict[str, str] = {}
+    """Laid over the environment that the service gives its child."""
     url: str = ""
+    process_group: int | None = None
+
+    def kill(self):
+        """As when its machine is lost."""
+        os.killpg(self.process_group, signal.SIGKILL)
 
     def post(self, path, body=None):
         """For the control routes, such as `/pause?mode=keep`."""
@@ -53,12 +59,26 @@ def _tiny_moe(**limits):
     return "--dtype", "float32", "--enable-return-routed-experts", "--limit-mm-per-prompt", limits
 
 
+# Any image becomes at most 6 tokens, so that 88 screenshots fit the context.
+_SCREENSHOTS = (*_tiny_moe(image=100, video=0), '--mm-processor-kwargs={"max_pixels":8192}')
+_LORA = ("--enable-lora", "--max-lora-rank=8", "--max-loras=2", "--lora-target-modules", "qkv_proj", "o_proj")
+
 ENGINES = {
     "vl_engine": RealEngine(str(MODELS / "tiny-qwen3-vl-moe"), _tiny_moe()),
-    "rust_engine": RealEngine(str(MODELS / "tiny-qwen3-vl-moe"), _tiny_moe(video=0), rust=True),
+    "rust_engine": RealEngine(
+        str(MODELS / "tiny-qwen3-vl-moe"), _tiny_moe(video=0), env={"VLLM_USE_RUST_FRONTEND": "1"}
+    ),
     # With sampling masks, every request needs a top_k.
     "omni_engine": RealEngine(
         str(MODELS / "tiny-qwen3-omni-moe"), (*_tiny_moe(audio=8), "--return-sampling-mask"), api_key="engine-key"
+    ),
+    "lora_engine": RealEngine(str(MODELS / "tiny-qwen3-vl-moe"), (*_SCREENSHOTS, *_LORA)),
+    "two_server_engine": RealEngine(str(MODELS / "tiny-qwen3-vl-moe"), (*_SCREENSHOTS, "--api-server-count=2")),
+    # As people start it themselves.
+    "stock_engine": RealEngine(
+        str(MODELS / "tiny-qwen3-vl-moe"),
+        (*_SCREENSHOTS, *_LORA, "--reasoning-parser=qwen3"),
+        env={"VLLM_SERVER_DEV_MODE": "0", "VLLM_MAX_STOP_STRINGS": "4"},
     ),
     "smolvlm_engine": RealEngine(
         SMOLVLM,
@@ -96,26 +116,33 @@ async def _until_healthy(child):
 
 @contextlib.contextmanager
 def running(name):
-    engine = ENGINES[name]
     if url := os.environ.get(_url_variable(name)):
-        yield msgspec.structs.replace(engine, url=url)
-        return
+        yield msgspec.structs.replace(ENGINES[name], url=url)
+    else:
+        with started(ENGINES[name], free_port()) as engine:
+            yield engine
+
+
+@contextlib.contextmanager
+def started(engine, port):
+    """It runs an event loop, so an async test enters and leaves it in a thread."""
     assert ENGINE_COMMAND.exists(), "there is no CPU engine: run scripts/build-engine"
     settings = Settings(
         model=engine.model,
         engine_command=str(ENGINE_COMMAND),
         engine_args=[*engine.flags, "--max-model-len", str(MAX_MODEL_LEN)],
-        engine_port=free_port(),
+        engine_port=port,
         engine_api_key=engine.api_key,
     )
-    child = ChildEngine(settings, config={})
+    child = launcher.ChildEngine(settings, config={})
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         try:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("VLLM_USE_RUST_FRONTEND", str(int(engine.rust)))
+                environment = launcher._environment(settings) | engine.env
+                patch.setattr(launcher, "_environment", lambda _: environment)
                 runner.run(child.start())
             runner.run(_until_healthy(child))
-            yield msgspec.structs.replace(engine, url=child.url)
+            yield msgspec.structs.replace(engine, url=child.url, process_group=child._watchdog.pid)
         finally:
             runner.run(child.stop())
 
@@ -131,12 +158,15 @@ def _fixture(name, scope):
 
 vl_engine = _fixture("vl_engine", "session")
 omni_engine = _fixture("omni_engine", "session")
+lora_engine = _fixture("lora_engine", "session")
 # One module uses each of these, and an engine holds over 2 GB.
 rust_engine = _fixture("rust_engine", "module")
+two_server_engine = _fixture("two_server_engine", "module")
+stock_engine = _fixture("stock_engine", "module")
 smolvlm_engine = _fixture("smolvlm_engine", "module")
 
 
 if __name__ == "__main__":
-    with running(sys.argv[1]) as started, contextlib.suppress(KeyboardInterrupt):
-        print(f"export {_url_variable(sys.argv[1])}={started.url}", flush=True)
+    with running(sys.argv[1]) as kept, contextlib.suppress(KeyboardInterrupt):
+        print(f"export {_url_variable(sys.argv[1])}={kept.url}", flush=True)
         signal.pause()
