@@ -8,11 +8,21 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.paths import ROOT
-from tests.support.real_engine import ENGINES, omni_engine, rust_engine, smolvlm_engine, vl_engine  # noqa: F401
+from tests.support.real_engine import (  # noqa: F401
+    ENGINES,
+    lora_engine,
+    omni_engine,
+    rust_engine,
+    smolvlm_engine,
+    stock_engine,
+    two_server_engine,
+    vl_engine,
+)
 
 # A test gets the marker `extra` if it is in one of these folders, or uses one of these fixtures or helpers.
 EXTRA_FOLDERS = ("tests/chaos", "tests/deploy", "tests/trainers")
 EXTRA_FIXTURES = {"page", "rust_engine", "smolvlm_engine", "weights_restored"}  # the last is for a training run
+EXTRA_FIXTURES |= {"lora_engine", "stock_engine", "two_server_engine"}
 EXTRA_HELPERS = {"small_disk"}
 
 MAX_WORKERS = 4  # each imports every test module, and may hold engines of over 2 GB
