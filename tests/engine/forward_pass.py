@@ -1,6 +1,8 @@
 """What a trainer computes from samples of the tiny Qwen3-VL-MoE. It runs in the engine's environment, which has torch.
 
-usage: forward_pass.py MODEL < samples.json > results.json
+usage: forward_pass.py MODEL WEIGHTS... < samples.json > results.json
+
+The processor is MODEL's. There is a list of results for each folder of WEIGHTS.
 """
 
 import base64
@@ -29,11 +31,11 @@ def forward(model, processor, sample):
     return {"logprobs": [0.0, *logprobs.tolist()], "experts": experts.tolist()}
 
 
-def main(folder):
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    processor = AutoProcessor.from_pretrained(folder)
+def main(folder, *weights):
+    processor, samples = AutoProcessor.from_pretrained(folder), json.load(sys.stdin)
+    models = [AutoModelForImageTextToText.from_pretrained(each, dtype=torch.float32) for each in weights]
     with torch.inference_mode():
-        json.dump([forward(model, processor, sample) for sample in json.load(sys.stdin)], sys.stdout)
+        json.dump([[forward(model, processor, sample) for sample in samples] for model in models], sys.stdout)
 
 
 if __name__ == "__main__":

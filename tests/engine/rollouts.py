@@ -48,12 +48,18 @@ def assert_media(sample, *files):
     assert not types[end:].any()
 
 
-async def assert_transformers_agrees(*samples):
-    """One forward pass over each sample gives every routing row, and the logprob of every token in the loss mask."""
-    command = [ENGINE_PYTHON, "-P", Path(__file__).with_name("forward_pass.py"), QWEN]
+async def forward_passes(folders, samples):
+    """What transformers computes for each sample, under the weights in each folder."""
+    command = [ENGINE_PYTHON, "-P", Path(__file__).with_name("forward_pass.py"), QWEN, *folders]
     done = await asyncio.to_thread(subprocess.run, command, input=json.dumps(samples), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for sample, result in zip(samples, json.loads(done.stdout), strict=True):
+    return json.loads(done.stdout)
+
+
+async def assert_transformers_agrees(*samples):
+    """One forward pass over each sample gives every routing row, and the logprob of every token in the loss mask."""
+    (results,) = await forward_passes([QWEN], samples)
+    for sample, result in zip(samples, results, strict=True):
         mask = np.array(sample["mask"])
         assert mask.any()
         np.testing.assert_array_equal(routing_of(sample), result["experts"][:-1])

@@ -110,6 +110,12 @@ async def test_a_stop_string_across_two_requests_is_missed(vl):
     assert reply.ending == ("stop", None)
 
 
+async def test_too_many_stop_strings_are_refused_with_the_limit(vl):
+    stops = [f"<{number}>" for number in range(1025)]
+    assert (await vl.generate(TEXT, stop=stops[:-1])).status == 200
+    assert (await vl.generate(TEXT, stop=stops)).refused(400, "Too many stop strings: 1025. The max number is 1024")
+
+
 async def test_bad_words_ban_a_placeholder(vl):
     assert (await vl.generate(TEXT, logit_bias={IMAGE_PAD: 100})).token_ids == [IMAGE_PAD] * 2
     assert (

@@ -1,8 +1,10 @@
 """What the service assumes of vLLM's media handling, held against the fake engine and the real one alike."""
 
 import base64
+import io
 
 import pytest
+from PIL import Image
 
 from tests.engine.vllm_client import (
     AUDIO,
@@ -109,6 +111,13 @@ async def test_media_that_overflows_the_context_is_not_cached(vl):
     reply = await vl.generate(TEXT[:1] * (MAX_MODEL_LEN - 4) + IMAGE, part("image", LARGE, uuid))
     assert reply.refused(400, "The decoder prompt (length")
     assert (await vl.generate(IMAGE, part("image", uuid=uuid))).refused(400, "Cache miss")
+
+
+async def test_the_limit_on_one_requests_decoded_media_is_named(vl):
+    huge = io.BytesIO()
+    Image.new("1", (8000, 7500)).save(huge, "png")  # three of them take 720 MB, at 4 bytes a pixel
+    reply = await vl.generate(IMAGE * 3, *(part("image", huge.getvalue(), new_uuid()) for _ in range(3)))
+    assert reply.refused(400, "exceeds VLLM_MAX_MEDIA_REQUEST_DECODE_BYTES")
 
 
 async def test_media_sent_to_a_paused_engine_works_after_it_resumes(vl):
