@@ -19,26 +19,24 @@ async def chaos(folder, seed, num_rounds, num_turns):
         for _ in range(num_rounds):
             workers = [Worker(stage.api, rng.random(), retries) for _ in range(NUM_ROLLOUTS)]
             async with asyncio.timeout(900), asyncio.TaskGroup() as group:
-                group.create_task(_strike(stage, workers, NUM_ROLLOUTS * num_turns))
+                group.create_task(_strike(stage, workers, NUM_ROLLOUTS * num_turns, totals))
                 for worker in workers:
                     group.create_task(worker.play(num_turns))
-            engine_saw = stage.engine_saw()
+            record = stage.take_record()
             for worker in workers:
-                totals["replies across weight versions"] += await worker.verify(
-                    engine_saw, stage.engine.options.routing
-                )
+                totals["replies across weight versions"] += await worker.verify(record)
                 totals["turns"] += len(worker.acknowledged)
-            stage.forget()
             await _delete_everything(stage)
         assert stage.errors_logged() == []
     return {**totals, "faults": dict(stage.faults), "retries by callers": dict(retries)}
 
 
-async def _strike(stage, workers, num_turns):
+async def _strike(stage, workers, num_turns, totals):
     """Faults are spread by progress rather than time, so that all strike under load on any machine."""
     for number, fault in enumerate(stage.rng.sample(FAULTS, len(FAULTS)), 1):
         while sum(len(worker.acknowledged) for worker in workers) < num_turns * number / (len(FAULTS) + 4):
             await asyncio.sleep(0.02)
+        totals["faults under load"] += sum(len(worker.acknowledged) for worker in workers) < num_turns
         await stage.suffer(fault)
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 import aiohttp
 import numpy as np
 
+from tests.chaos.rig import ROUTING, weights_of
 from tests.support.fake_engine import logprobs
 from tests.support.media import image_part, noise_image, user
 from tests.support.service import Refused, routing_of
@@ -56,7 +57,7 @@ class Worker:
         turn = await self._until_done(lambda: take(self.rollout, parent, tail, headers=key))
         self.acknowledged[turn["id"]] = turn
 
-    async def verify(self, engine_saw, routing):
+    async def verify(self, record):
         """Returns how many of its replies span a weight update."""
         stored = [turn["id"] for turn in (await self._api.tree(self.rollout))["turns"]]
         assert stored == list(self.acknowledged), "a turn was lost, or is there twice"
@@ -64,11 +65,13 @@ class Worker:
         for sample in await self._api.samples(self.rollout):
             ids, turns = sample["token_ids"], [self.acknowledged[turn_id] for turn_id in sample["turns"]]
             assert ids == [token for turn in turns for token in turn["token_ids"]]
-            for turn in turns:
-                prefix = tuple(ids[: turn["start"] + len(turn["token_ids"])])
-                assert turn["weight_versions"][-1]["version"] in engine_saw[hash(prefix)]
+            spans = sample["weight_versions"]
+            versions = {at: span["version"] for span in spans for at in range(span["start"], span["end"])}
+            assert list(versions) == np.flatnonzero(sample["sampled"]).tolist()
+            for at, version in versions.items():
+                assert weights_of(version) in record[hash(tuple(ids[: at + 1]))], "a token came from other weights"
             assert sample["logprobs"] == np.where(sample["sampled"], logprobs(0, ids), 0).tolist()
-            assert np.array_equal(routing_of(sample), routing.rows(0, ids[:-1]))
+            assert np.array_equal(routing_of(sample), ROUTING.rows(0, ids[:-1]))
             assert all(item["url"].startswith("data:image/png") for item in sample["media"])
             num_trained += sum(sample["mask"])
         assert num_trained == sum(sum(turn["sampled"]) for turn in self.acknowledged.values())
