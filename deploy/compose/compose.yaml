@@ -20,14 +20,18 @@ services:
       ${MODEL:-Qwen/Qwen3-VL-30B-A3B-Instruct}
       --host 0.0.0.0 --port 8000
       --enable-scale-out --logprobs-mode processed_logprobs --disable-uvicorn-access-log
+      --weight-transfer-config.backend=nccl
       ${ENGINE_FLAGS---enable-return-routed-experts --max-model-len 32768}
     environment:
       HF_TOKEN: ${HF_TOKEN:-}
       VLLM_API_KEY: ${ENGINE_API_KEY:-}
       VLLM_SERVER_DEV_MODE: "1" # the trainer's routes for pausing and loading weights, which take no key
+      VLLM_ALLOW_RUNTIME_LORA_UPDATING: ${LOAD_LORAS:-0}
     ports: ["127.0.0.1:8000:8000"]
     networks: [engine]
-    volumes: ["cache:/cache"]
+    extra_hosts: ["host.docker.internal:host-gateway"] # for NCCL, the engine calls the trainer
+    volumes: ["cache:/cache", "${CHECKPOINTS:-checkpoints}:/checkpoints:ro"]
+    ulimits: { memlock: -1 } # NCCL pins memory
     ipc: host # workers share tensors with each other, and with a trainer on this node
     init: true
     deploy:
@@ -50,6 +54,7 @@ services:
       TURNBRIDGE_API_KEY: ${TURNBRIDGE_API_KEY:-}
       TURNBRIDGE_ENGINE_URL: http://engine:8000
       TURNBRIDGE_ENGINE_API_KEY: ${ENGINE_API_KEY:-}
+      TURNBRIDGE_WAIT_FOR_POLICY: ${WAIT_FOR_POLICY:-false}
       TURNBRIDGE_IDLE_TTL: ${IDLE_TTL-86400}
     ports: ["8400:8400"]
     networks: [engine, default]
@@ -86,9 +91,10 @@ services:
       - ../monitoring/dashboard.json:/etc/dashboards/turnbridge.json:ro
 
 networks:
-  engine: {} # only the bridge joins the engine here
+  engine: {} # only the bridge, and a trainer's container, join the engine here
 
 volumes:
   data: {}
   cache: {}
+  checkpoints: {}
   prometheus: {}

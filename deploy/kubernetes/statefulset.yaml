@@ -39,6 +39,7 @@ spec:
             - --enable-scale-out
             - --logprobs-mode=processed_logprobs
             - --disable-uvicorn-access-log
+            - --weight-transfer-config.backend=nccl
           env:
             - name: MODEL
               valueFrom:
@@ -140,7 +141,7 @@ metadata:
   name: turnbridge-replicas
 spec:
   clusterIP: None
-  publishNotReadyAddresses: true # a pod whose engine is down still serves its samples
+  publishNotReadyAddresses: true # a pod that is not ready still serves its samples, and takes weights
   selector: { app.kubernetes.io/name: turnbridge }
   ports:
     - { name: bridge, port: 8400 }

@@ -65,6 +65,36 @@ tests:
             exp_annotations: { summary: "bad: the engine is down, or serves another model." }
       - { alertname: TurnbridgeEngineDown, eval_time: 60m, exp_alerts: *engine-down }
 
+  - name: an engine that is soon mended is not stale for long
+    interval: 1m
+    input_series:
+      - { series: 'turnbridge_engines{instance="bad", state="stale"}', values: 0 1+0x8 }
+      - { series: 'turnbridge_engines{instance="mended", state="stale"}', values: 0 1 1 0 0 1 1 0 }
+      - { series: 'turnbridge_engines{instance="loading", state="updating"}', values: 0 1+0x8 }
+    alert_rule_test:
+      - alertname: TurnbridgeStaleWeights
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { instance: bad, state: stale, severity: critical }
+            exp_annotations: { summary: "bad: an engine lacks the current weights. Send them with PUT /policy." }
+
+  - name: an engine that comes back with other flags is still missing
+    interval: 1m
+    input_series:
+      - { series: 'turnbridge_engines{instance="bad", state="down"}', values: 1+0x6 0+0x8 }
+      - { series: 'turnbridge_engines{instance="bad", state="mismatched"}', values: 0+0x6 1+0x8 }
+      - { series: 'turnbridge_engine_up{instance="bad"}', values: 1+0x15 }
+      - { series: 'turnbridge_engines{instance="back", state="down"}', values: 1+0x6 0+0x8 }
+      - { series: 'turnbridge_engine_up{instance="back"}', values: 1+0x15 }
+      - { series: 'turnbridge_engines{instance="alone", state="down"}', values: 1+0x15 }
+      - { series: 'turnbridge_engine_up{instance="alone"}', values: 0+0x15 }
+    alert_rule_test:
+      - alertname: TurnbridgeEngineMissing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { instance: bad, severity: warning }
+            exp_annotations: { summary: "bad: one of its engines is down, or has other flags than the rest." }
+
   - name: a weight update holds turns only briefly
     interval: 1m
     input_series:
@@ -75,7 +105,7 @@ tests:
         eval_time: 8m
         exp_alerts:
           - exp_labels: { instance: bad, severity: warning }
-            exp_annotations: { summary: "bad: turns have been waiting for a paused engine for 5 minutes." }
+            exp_annotations: { summary: "bad: turns have been waiting for an engine for 5 minutes." }
 
   - name: only our own jobs count as down
     interval: 1m

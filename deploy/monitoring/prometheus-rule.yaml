@@ -36,12 +36,24 @@ spec:
           labels: { severity: critical }
           annotations:
             summary: "{{ $labels.instance }}: the engine is down, or serves another model."
+        - alert: TurnbridgeStaleWeights
+          expr: turnbridge_engines{state="stale"} > 0
+          for: 3m
+          labels: { severity: critical }
+          annotations:
+            summary: "{{ $labels.instance }}: an engine lacks the current weights. Send them with PUT /policy."
+        - alert: TurnbridgeEngineMissing
+          expr: sum without (state) (turnbridge_engines{state=~"down|mismatched"}) > 0 and turnbridge_engine_up == 1
+          for: 10m
+          labels: { severity: warning }
+          annotations:
+            summary: "{{ $labels.instance }}: one of its engines is down, or has other flags than the rest."
         - alert: TurnbridgeTurnsHeld
           expr: turnbridge_turns_held > 0
           for: 5m
           labels: { severity: warning }
           annotations:
-            summary: "{{ $labels.instance }}: turns have been waiting for a paused engine for 5 minutes."
+            summary: "{{ $labels.instance }}: turns have been waiting for an engine for 5 minutes."
         - alert: TurnbridgeDown
           expr: up{job=~"turnbridge|turnbridge-proxy"} == 0
           for: 2m

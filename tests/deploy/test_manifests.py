@@ -80,6 +80,7 @@ def test_the_pods_bridge_has_settings_that_parse_and_fit_the_pod(manifests):
     settings = bridge_settings(bridge["args"], env_of(manifests, bridge))
 
     assert (settings.replica, settings.api_key, settings.host) == ("turnbridge-2", "key", "0.0.0.0")
+    assert settings.wait_for_policy and manifests["Service", "turnbridge-replicas"]["spec"]["publishNotReadyAddresses"]
     assert settings.idle_ttl > settings.turn_timeout
     assert settings.port == bridge["ports"][0]["containerPort"]
     assert settings.engine_url == [f"http://127.0.0.1:{engine['ports'][0]['containerPort']}"]
@@ -93,10 +94,23 @@ def test_the_pods_bridge_has_settings_that_parse_and_fit_the_pod(manifests):
     assert 60 * int(patience) > settings.turn_timeout
 
 
-def test_only_the_trainer_is_admitted_to_the_engines_port(manifests):
+def test_only_the_trainer_and_the_replicas_are_admitted_to_the_engines_port(manifests):
     rules = manifests["NetworkPolicy", "turnbridge"]["spec"]["ingress"]
     (rule,) = [rule for rule in rules if rule.get("ports") != [{"port": 8400, "protocol": "TCP"}]]
-    assert rule["from"] == [{"podSelector": {"matchLabels": {"app.kubernetes.io/name": "trainer"}}}]
+    pods = [{"podSelector": {"matchLabels": {"app.kubernetes.io/name": name}}} for name in ("trainer", "turnbridge")]
+    assert rule == {"from": pods}
+
+
+def test_every_engine_can_read_the_trainers_checkpoints(manifests, tmp_path):
+    pod = pod_of(manifests)["spec"]
+    (mount,) = [each for each in pod["initContainers"][0]["volumeMounts"] if each["mountPath"] == "/checkpoints"]
+    (volume,) = [each for each in pod["volumes"] if each["name"] == mount["name"]]
+    claim = manifests["PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]]
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+
+    for env, source in [({}, "checkpoints"), ({"CHECKPOINTS": str(tmp_path)}, str(tmp_path))]:
+        (volume,) = [each for each in compose(**env)["engine"]["volumes"] if each["target"] == "/checkpoints"]
+        assert (volume["source"], volume["read_only"]) == (source, True)
 
 
 def test_the_images_have_the_projects_versions(manifests):
@@ -140,3 +154,4 @@ def test_vllm_parses_the_engines_flags(manifests, tmp_path):
     for flags in json.loads(output.splitlines()[-1]):
         assert (flags["model_tag"], flags["port"], flags["logprobs_mode"]) == (model, 8000, "processed_logprobs")
         assert flags["enable_scale_out"] and flags["enable_return_routed_experts"]
+        assert "backend='nccl'" in flags["weight_transfer_config"]
