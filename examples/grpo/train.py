@@ -9,7 +9,6 @@ import json
 import random
 import tempfile
 import time
-import urllib.request
 
 import torch
 from safetensors.torch import save_file
@@ -43,23 +42,12 @@ def grpo_loss(logprobs, sampler_logprobs, samples, group_size):
     return -torch.min(ratios * advantages, ratios.clamp(0.8, 1.2) * advantages).mean()
 
 
-def load_into_engine(model, engine_url, version):
-    def post(path, **body):
-        request = urllib.request.Request(
-            engine_url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        urllib.request.urlopen(request).close()
-
+async def publish(model, client, version):
     # vLLM reads fused expert weights as (experts, in, out), and transformers holds them as (experts, out, in).
     weights = {name: w.mT.contiguous() if ".mlp.experts." in name else w for name, w in model.state_dict().items()}
     with tempfile.TemporaryDirectory() as folder:
         save_file(weights, f"{folder}/model.safetensors")
-        post("/pause")  # this also empties the caches that hold the old weights' work
-        try:
-            post("/collective_rpc", method="reload_weights", kwargs={"weights_path": folder})
-            post("/update_weight_version", new_version=version)
-        finally:
-            post("/resume")
+        await client.set_policy(version, path=folder)  # if the load fails, this raises and the engine takes no turns
 
 
 async def train(args):
@@ -71,7 +59,7 @@ async def train(args):
     optimizer = torch.optim.Adam(model.parameters(), args.learning_rate)
     client, rng = AsyncClient(args.url), random.Random(args.seed)
     await client.wait_until_ready()
-    load_into_engine(model, args.engine_url, "0")
+    await publish(model, client, 0)
     for step in range(args.steps):
         began = time.monotonic()
         samples = await play_groups(client, rng, answer_ids, args.groups, args.group_size)
@@ -81,7 +69,7 @@ async def train(args):
         grpo_loss(logprobs, sampler_logprobs, samples, args.group_size).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        load_into_engine(model, args.engine_url, str(step + 1))
+        await publish(model, client, step + 1)
         gaps = (logprobs.detach() - sampler_logprobs).abs()
         line = {
             "step": step,
@@ -98,7 +86,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="the checkpoint that the engine serves")
     parser.add_argument("--url", help="the service")
-    parser.add_argument("--engine-url", required=True, help="vLLM, on the service's --engine-port")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--groups", type=int, default=8)
     parser.add_argument("--group-size", type=int, default=4)

@@ -98,14 +98,14 @@ def weights_restored(vl_engine, blocking):
     """Yields a rollout of the first weights, whose audit must agree again at the end."""
     rollout = two_image_turns(blocking)
     yield rollout
-    vl_engine.post("/pause")
-    vl_engine.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": vl_engine.model}})
+    blocking.set_policy("restored", path=vl_engine.model)
     vl_engine.reset()
+    blocking.forget_policy()
     assert rollout.audit().samples[0].logprobs.max < TOLERANCE
 
 
 def test_grpo_learns_and_the_trainer_agrees_with_the_sampler(vl_engine, url, weights_restored, tmp_path):
-    flags = ("--url", url, "--engine-url", vl_engine.url, "--steps", "12", "--learning-rate", "1e-3")
+    flags = ("--url", url, "--steps", "12", "--learning-rate", "1e-3")
     output = run(ENGINE_PYTHON, EXAMPLES / "grpo/train.py", vl_engine.model, *flags, PYTHONPATH=str(ROOT / "service"))
     lines = [json.loads(line) for line in output.splitlines()]
     assert [line["versions"] for line in lines] == [[str(step)] for step in range(12)]
