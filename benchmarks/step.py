@@ -79,7 +79,8 @@ def export_to_file(url, path):
     row(f"`turnbridge export {path.name}`", f"{took}. The command peaks at {peak / 1e6:.0f} MB.")
 
 
-async def time_turns(client, name, work):
+async def time_turns(client, meter, name, work):
+    cpu = meter.own_cpu()
     rollout, times = await client.create(), []
     began, task = time.perf_counter(), asyncio.ensure_future(work)
     while not task.done():
@@ -88,7 +89,7 @@ async def time_turns(client, name, work):
         times.append((time.perf_counter() - sent) * 1000)
     median, p99 = statistics.median(times), statistics.quantiles(times, n=100, method="inclusive")[-1]
     spread = f"median {median:.1f} ms, p99 {p99:.0f} ms, longest {max(times):.0f} ms"
-    row(name, f"{spread}, over {time.perf_counter() - began:.1f} s")
+    row(name, f"{spread}, over {time.perf_counter() - began:.1f} s and {meter.own_cpu() - cpu:.1f} s of CPU")
     return task.result()
 
 
@@ -100,8 +101,8 @@ async def measure(url, meter, folder):
             await export_over_http(url, meter, encoding)
         for name in ("step.jsonl", "step.parquet"):
             await asyncio.to_thread(export_to_file, url, folder / name)
-        await time_turns(client, "A turn, with nothing else running", asyncio.sleep(5))
-        deleted = await time_turns(client, "A turn, while all are deleted", client.delete(metadata={"step": 1}))
+        await time_turns(client, meter, "A turn, with nothing else running", asyncio.sleep(5))
+        deleted = await time_turns(client, meter, "A turn, while all are deleted", client.delete(metadata={"step": 1}))
         require("deleted", deleted, NUM_ROLLOUTS)
 
 
