@@ -68,7 +68,7 @@ LINE = [node("1", None, Q, A), node("2", "1", R, B)]
     ],
 )
 def test_a_history_against_one_branch(sent, parent, num_matched, fork):
-    assert structs.astuple(match(LINE, *sent)) == (parent, num_matched, fork, ())
+    assert structs.astuple(match(LINE, *sent))[:4] == (parent, num_matched, fork, ())
 
 
 TWINS = [
@@ -95,6 +95,11 @@ def test_twins_are_told_apart_by_what_the_history_names(resent, parent, others):
     assert (found.parent, found.other_parents) == (parent, others)
 
 
+def test_a_history_that_names_an_excluded_turn_does_not_get_its_twin():
+    assert match(TWINS, Q, reply(call="c2"), R, excluded={"new"}).parent is None
+    assert match(TWINS, Q, reply(call="c1"), R, excluded={"new"}).parent == "old"
+
+
 def test_a_named_twin_decides_the_turns_after_it_and_before_it():
     nodes = [*TWINS, node("old2", "old", R, reply("b", call="d1")), node("new2", "new", R, reply("b", call="d2"))]
     assert match(nodes, Q, reply(call="c1"), R, reply("b", call="x"), S).parent == "old2"
@@ -110,4 +115,9 @@ def test_a_reply_may_come_back_joined_to_the_assistant_message_before_it():
 
 
 def test_an_excluded_turn_is_not_continued():
-    assert structs.astuple(match(LINE, Q, A, R, B, S, excluded={"2"})) == ("1", 3, Fork("reply_inserted", 3, None), ())
+    assert structs.astuple(match(LINE, Q, A, R, B, S, excluded={"2"}))[:4] == (
+        "1",
+        3,
+        Fork("reply_inserted", 3, None),
+        (),
+    )

@@ -4,6 +4,7 @@ import hashlib
 
 import pytest
 
+from tests.dialects.harnesses import Responses
 from tests.support.media import image_part, noise_image, user
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact, refused
 from tests.support.service import QWEN, load_renderer
@@ -59,3 +60,12 @@ async def test_a_bad_window_is_refused(api, window):
     with refused(400, "invalid_request", match="media_window"):
         await api.create(media_window=window)
     assert (await api.call("GET", "/rollouts"))["rollouts"] == []
+
+
+async def test_a_reply_that_came_back_joined_to_the_message_before_it_is_no_new_fork(api, engine):
+    harness = (await Responses.open(api, {"media_window": {"keep": 1, "max": 3}})).say("Hi")
+    harness.history.append({"role": "assistant", "content": "Sure."})
+    await harness.ask()
+    for step in range(9):
+        await harness.say(screen(step)).ask()
+    check(await harness.samples(), engine, [range(3), range(3, 6), range(6, 9)])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.dialects.harnesses import Chat, Messages
-from tests.support.media import image, image_part, user
+from tests.support.media import image, image_part, noise_image, user
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact, refused
 from tests.support.service import QWEN, load_renderer
 
@@ -162,3 +162,71 @@ async def test_what_cannot_be_continued_is_refused(api, engine):
         with refused(400, code, match=cause):
             await native(api, rollout, parent, messages, **sampling)
     assert len(engine.exchanges) == 1
+
+
+async def test_a_reply_cut_at_any_token_is_exported_as_if_it_had_not_been(api, engine):
+    calls = f"{WEATHER_CALL}\n{WEATHER_CALL.replace('Oslo', 'Rome')}"
+    token_ids = load_renderer(QWEN).encode(f"<think>\nIs it\n\nwet?\n</think>\n\nYes.\n\nIt is.\n{calls}<|im_end|>")
+    for cut in range(1, len(token_ids)):
+        engine.script(token_ids[:cut], token_ids[cut:])
+        rollout = await api.create(tools=[WEATHER])
+        first = await api.turn(rollout, None, "Hi", max_tokens=cut)
+        second = await native(api, rollout, first, [])
+        whole = (await api.samples(rollout, messages="true"))[0]["messages"][-1]
+        given = [call for turn in (first, second) for call in turn["message"].get("tool_calls", [])]
+        assert [json.loads(call["function"]["arguments"])["city"] for call in given] == ["Oslo", "Rome"], cut
+        assert whole == assistant("Yes.\n\nIt is.", reasoning_content="Is it\n\nwet?", tool_calls=given), cut
+
+
+async def test_whitespace_that_the_harness_strips_from_a_cut_reply_is_given_again(api, engine):
+    harness = (await Messages.open(api)).say("Count.")
+    engine.script("one\n\n", "two")
+    cut = await harness.ask(keep=False, max_tokens=2)
+    assert (await go_on(harness, cut.text.rstrip()))[1] == "one\n\ntwo"
+
+
+async def test_the_same_prefill_again_is_another_sample(api, engine, kind):
+    harness = (await kind.open(api, {"sampling": {"stop": "\n"}})).say("Sum?")
+    engine.script("\n", " 42")
+    await go_on(harness, "Answer:")
+    await go_on(harness, "Answer:")
+    assert engine.completed[0].prompt == engine.completed[1].prompt
+
+
+async def test_of_two_equal_cut_replies_the_one_that_its_call_names_goes_on(api, engine):
+    rollout, cut = await api.create(tools=[WEATHER]), []
+
+    async def chat(*messages, **fields):
+        body = {"messages": [user("Hi"), *messages], **fields}
+        return await api.call("POST", f"/rollouts/{rollout}/v1/chat/completions", body)
+
+    for thought in ("cat", "dog"):
+        token_ids = load_renderer(QWEN).encode(f"<think>\n{thought}\n</think>\n\n{WEATHER_CALL}\nAnd")
+        engine.script(token_ids)
+        cut.append((await chat(max_tokens=len(token_ids)))["turn"])
+    calls = cut[0]["message"]["tool_calls"]
+    named = (await chat(assistant("And", tool_calls=calls), continue_final_message=True))["turn"]
+    assert (named["parent"], named["other_parents"]) == (cut[0]["id"], [])
+    renamed = assistant("And", tool_calls=[calls[0] | {"id": "mine"}])
+    guessed = (await chat(renamed, continue_final_message=True))["turn"]
+    assert (guessed["parent"], guessed["other_parents"]) == (cut[1]["id"], [cut[0]["id"]])
+
+
+async def test_a_cut_reply_goes_on_where_the_media_window_moved(api, engine, kind):
+    harness = await kind.open(api, {"media_window": {"keep": 1, "max": 1}})
+    engine.script("Seen.", "one two three", " three.", "Yes.")
+    await harness.say(noise_image(0)).ask()
+    cut = await harness.say(noise_image(1)).ask(keep=False, max_tokens=2)
+    harness.history.append(assistant((await go_on(harness, cut.text))[1]))
+    await harness.say("Done?").ask()
+    samples = await harness.samples()
+    assert list(map(trained, samples)) == ["Seen.<|im_end|>", "one two three.<|im_end|>Yes.<|im_end|>"]
+
+
+@pytest.mark.parametrize("is_cut", [False, True], ids=["prefilled", "cut and continued"])
+async def test_a_continued_message_that_is_thrown_away_is_abandoned(api, engine, kind, is_cut):
+    harness = (await kind.open(api)).say("Count.")
+    engine.script(*["one two three"] * is_cut, " three.", "1 2 3")
+    await go_on(harness, (await harness.ask(keep=False, max_tokens=2)).text if is_cut else "one two")
+    await harness.say("Use digits.").ask()
+    assert [sample["abandoned"] for sample in await harness.samples()] == [True, False]

@@ -111,6 +111,14 @@ async def test_a_stop_string_that_is_included_comes_back_without_a_fork(api, eng
     assert len(await harness.samples()) == 1
 
 
+async def test_a_key_cannot_replay_a_reply_with_its_stop_string_left_in(api):
+    path, key = f"/rollouts/{await api.create()}/v1/chat/completions", {"Idempotency-Key": "k"}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "stop": "x"}
+    await api.call("POST", path, body, headers=key)
+    with refused(409, "idempotency_conflict"):
+        await api.call("POST", path, body | {"include_stop_str_in_output": True}, headers=key)
+
+
 async def test_more_stop_strings_than_the_engine_takes_are_refused_with_its_limit(api, engine, kind):
     with refused(400, "invalid_request", "sampling.stop", "at most 4"):
         await api.create(sampling={"stop": list("abcde")})

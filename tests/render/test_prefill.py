@@ -14,7 +14,8 @@ def continued(renderer, prefill, sampled):
     """The text of the prompt's end, and the reasoning and content that `sampled` then adds."""
     tail = renderer.render_prefill(Setup(), [QUESTION, prefill], None, max_tokens=ROOM)
     parser = renderer.parser(Setup(), tail, ())
-    parser.resume(tail.token_ids[len(tail.token_ids) - tail.num_prefilled :], prefill.reasoning or "")
+    parser.resume(tail.token_ids[len(tail.token_ids) - tail.num_prefilled :])
+    parser.forget(prefill)
     parser.feed(renderer.encode(f"x{sampled}")[len(renderer.encode("x")) :] + renderer.stop_token_ids[:1])
     reply, _ = parser.finish(None, cut=False)
     return tail, (reply.reasoning, reply.content)

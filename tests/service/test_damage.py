@@ -44,7 +44,8 @@ async def test_a_picture_sent_again_mends_the_stored_one_for_every_rollout(api, 
     assert list((tmp_path / "data/pending").iterdir()) == []
 
 
-async def test_a_resent_history_mends_its_pictures(api, engine, tmp_path):
+@pytest.mark.parametrize("forgets", [False, True], ids=["engine has it", "engine needs it"])
+async def test_a_resent_history_mends_its_pictures(api, engine, tmp_path, forgets):
     rollout, messages = await api.create(), picture(1)
 
     async def go_on():
@@ -53,10 +54,8 @@ async def test_a_resent_history_mends_its_pictures(api, engine, tmp_path):
 
     await go_on()
     damage(file_of(tmp_path, 1), "cut")
-    engine.clear_media_cache()
-    with refused(500, "internal_error", match="damaged") as caught:
-        await go_on()
-    assert caught.value.headers["x-should-retry"] == "true"
+    if forgets:
+        engine.clear_media_cache()
     await go_on()
     assert_exact((await api.samples(rollout))[0], engine.completed[-1], engine)
 

@@ -154,3 +154,21 @@ async def test_a_stream_sends_tokens_as_they_come_and_keep_alives_between(start,
         if name == "turn":
             assert (await api.tree(rollout))["turns"][0]["id"] == turn["id"]
     assert name == "turn"
+
+
+async def test_a_lost_reply_that_is_continued_on_a_rebuilt_branch_is_trained(api, engine):
+    rollout = await api.create(media_window={"keep": 1, "max": 1})
+    engine.hold()
+    running = asyncio.create_task(api.turn(rollout, None, [user(image_part(image()))], headers=KEY))
+    await engine.until_held(1)
+    await leave(running, api)
+    engine.release()
+
+    async def stored():
+        return (await api.tree(rollout))["turns"]
+
+    await eventually(stored)
+    (lost,) = await stored()
+    assert not lost["delivered"]
+    later = await api.turn(rollout, lost, [user(image_part(image()))])
+    assert [sample["turns"] for sample in await api.samples(rollout)] == [[lost["id"]], [later["id"]]]

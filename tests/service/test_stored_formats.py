@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.fake_engine import FakeEngine, Routing
 from tests.support.media import image, image_part, user
-from tests.support.served import WEATHER, WEATHER_CALL, assert_exact
+from tests.support.served import WEATHER, WEATHER_CALL, assert_exact, refused
 from tests.support.service import QWEN, Api, service, service_process
 from tests.support.small_disk import stored_files
 from turnbridge.store.schema import FORMAT_VERSION
@@ -86,6 +86,10 @@ async def test_a_folder_of_format_1_gains_totals_and_a_finish_order_and_keeps_it
         assert tree["num_sampled"] == sum(turn["usage"]["completion_tokens"] for turn in tree["turns"])
         assert (tree["num_cut"], tree["finished_at"]) == (1, None)
         assert tree["bytes"] == (tmp_path / "data/rollouts" / tree["id"]).stat().st_size + len(image())
+
+        cut = {"parent": tree["turns"][-1]["id"], "messages": [], "continue_final_message": True}
+        with refused(400, "invalid_request", "parent", "format 1"):
+            await api.call("POST", f"/rollouts/{tree['id']}/turns", cut)
 
         await api.finish(tree["id"])
         first, second = (await api.call("GET", "/rollouts?order=finished"))["rollouts"]

@@ -59,9 +59,8 @@ class HistoryCache:
             self._weigh()
 
     def _weigh(self) -> None:
-        lengths = [
-            len(prefix.history.digests) for prefix in self.prefixes.values()
-        ]  # one history's share their digests
+        # The prefixes of one history share their digests, so only the longest counts in full.
+        lengths = [len(prefix.history.digests) for prefix in self.prefixes.values()]
         tools = sum(tool_set.weight for tool_set in self.tool_sets.values())
         self.weight = 512 * max(lengths, default=0) + 16 * sum(lengths) + 1024 * len(lengths) + tools
 

@@ -39,6 +39,12 @@ def repeats(sent: Digest, stored: Digest) -> bool:
     return False
 
 
+def either(spellings: Sequence[Digest]) -> Digest:
+    """A digest that any of these spellings of one reply repeats."""
+    readings = dict.fromkeys(reading for each in spellings for reading in each.readings)
+    return Digest(spellings[0].role, spellings[0].extra, tuple(readings))
+
+
 def digest_setup(setup: Setup) -> Digest:
     return Digest("setup", digest(setup.tools), ((digest(setup.template_kwargs), None),))
 
@@ -77,10 +83,8 @@ def _arguments(call: Call, tools: Sequence[dict[str, Any]]) -> object:
     if not isinstance(arguments, dict):
         return arguments
     function: dict[str, Any] = next((tool["function"] for tool in tools if tool["function"]["name"] == call.name), {})
-    if (
-        function.get("parameters") == FREE_TEXT_PARAMETERS
-    ):  # the harness is given only this text, so it can resend no more
-        return free_text_of(call.arguments)
+    if function.get("parameters") == FREE_TEXT_PARAMETERS:
+        return free_text_of(call.arguments)  # the harness is given only this text, so it can resend no more
     schemas = (function.get("parameters") or {}).get("properties") or {}
     return {name: value for name, value in arguments.items() if not _is_default(value, schemas.get(name))}
 

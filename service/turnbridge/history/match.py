@@ -49,6 +49,12 @@ class Match(Struct, frozen=True):
     fork: Fork | None
     other_parents: tuple[str, ...]
     """Delivered turns that fit the history as well as `parent` does."""
+    digests: list[Digest]
+    ends: dict[str | None, int]
+    """For each turn that fits: how many of the digests its branch accounts for."""
+
+    def digests_after(self, turn_id: str | None) -> list[Digest] | None:
+        return self.digests[self.ends[turn_id] :] if turn_id in self.ends else None
 
 
 def match_history(tree: Tree, history: History, excluded: Collection[str] = ()) -> Match:
@@ -57,31 +63,33 @@ def match_history(tree: Tree, history: History, excluded: Collection[str] = ()) 
     at, turns = 0, [tree.nodes[history.after]] if history.after else []
     children = tree.children[history.after]
     ahead: dict[int, list[Node]] = {}  # the turns that fit, by how many digests their branches account for
+    ends: dict[str | None, int] = {history.after: 0}
     while True:
         for child in children:
-            if (end := _end_of(child, sent, at)) and child.id not in excluded:
+            if end := _end_of(child, sent, at):
                 ahead.setdefault(end, []).append(child)
             if child.id in tree.continuations:
                 for end, later in _continuations(tree, child, sent, at):
-                    if later.id not in excluded:
-                        ahead.setdefault(end, []).append(later)
+                    ahead.setdefault(end, []).append(later)
         if not ahead:
             break
-        at = min(ahead)
-        turns = ahead.pop(at)
-        if len(turns) == 1:
-            children = tree.children[turns[0].id]
-        else:
-            ids = set(history.ids[at - 1])
-            turns = [turn for turn in turns if turn.id in ids or not ids.isdisjoint(turn.call_ids)] or turns
-            children = [child for turn in turns for child in tree.children[turn.id]]
+        end = min(ahead)
+        fitting, children = ahead.pop(end), []
+        if len(fitting) > 1:
+            ids = set(history.ids[end - 1])
+            fitting = [turn for turn in fitting if turn.id in ids or not ids.isdisjoint(turn.call_ids)] or fitting
+        if excluded:  # only now, or a history that names an excluded turn would get its twin
+            fitting = [turn for turn in fitting if turn.id not in excluded]
+        for turn in fitting:
+            at, turns, ends[turn.id] = end, fitting, end
+            children += tree.children[turn.id]
 
     best = [turn.id for turn in turns if turn.delivered] or [turn.id for turn in turns]
     if len(best) > 1:
         best = list(filter(set(best).__contains__, tree.nodes))  # oldest first
     parent = best.pop() if best else None
     rivals = [child for child in reversed(tree.children[parent]) if child.id not in excluded]
-    return Match(parent, at, _fork(tree, parent, rivals, sent[at:]), tuple(best))
+    return Match(parent, at, _fork(tree, parent, rivals, sent[at:]), tuple(best), sent, ends)
 
 
 def _end_of(turn: Node, sent: list[Digest], at: int) -> int:
@@ -105,7 +113,7 @@ def _end_of(turn: Node, sent: list[Digest], at: int) -> int:
 
 def _continuations(tree: Tree, turn: Node, sent: list[Digest], at: int) -> Iterator[tuple[int, Node]]:
     """The continuations of this turn's cut reply that the history repeats as one message, each with its end."""
-    for size in request_sizes(turn):
+    for size in turn.request_sizes:
         if at + size + 1 < len(sent) and count_shared(sent[at : at + size], turn.digests) == size:
             fitting = (
                 later
@@ -113,11 +121,6 @@ def _continuations(tree: Tree, turn: Node, sent: list[Digest], at: int) -> Itera
                 if later.joined and repeats(sent[at + size], later.joined)
             )
             yield from ((at + size + 1, later) for later in fitting)
-
-
-def request_sizes(turn: Node) -> list[int]:
-    """How many of its digests can stand before its reply, which may come back joined to the last of them."""
-    return [len(turn.digests) - 1, len(turn.digests) - 2] if turn.joined else [len(turn.digests) - 1]
 
 
 def count_shared(sent: list[Digest], stored: list[Digest]) -> int:

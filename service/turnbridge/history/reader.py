@@ -60,6 +60,7 @@ class HarnessRequest(Struct, frozen=True):
 async def read_request(
     data: bytes, kind: type[Dialect], rollout: Rollout, renderer: Renderer, settings: Settings
 ) -> HarnessRequest:
+    rollout.notice_changed_media()
     body, prefixes = RequestBytes(data, kind.history_field, kind.__name__), rollout.history_cache.prefixes
     hits = await offload(len(data) // _HASH_SPEEDUP, body.hits, dict(prefixes))
     for hit in hits[_MAX_HITS:]:
@@ -137,6 +138,7 @@ class _Reader:
             messages=tail,
             files=new,
             digests=history.digests[match.num_matched :],
+            match=match,
             fork=match.fork,
             other_parents=match.other_parents,
             continues=dialect.options.continues or (dialect.prefills and tail[-1].role == "assistant"),
@@ -144,8 +146,8 @@ class _Reader:
         if not previous:
             await self._remember(head, items, ends)
         identity: list[object] = [history.chain, previous, turn.sampling, turn.constraint]
-        if turn.continues or turn.num_top_logprobs:
-            identity += [turn.continues, turn.num_top_logprobs]
+        if any(extras := [turn.continues, turn.num_top_logprobs, turn.keeps_stop_string]):
+            identity += extras  # only then, so that a plain request's fingerprint is the one that format 1 stored
         return HarnessRequest(turn, dialect.options.n, identity, digest(history.ids), dialect.reply_writer(tools))
 
     def _parse(self) -> tuple[Dialect, list[Raw]] | None:

@@ -105,10 +105,9 @@ def _line(record: TurnRecord, *, delivered: bool) -> TurnLine:
 
 async def turn_view(rollout: Rollout, turn_id: str, renderer: Renderer) -> TurnView:
     node = rollout.tree.get(turn_id)
-    rivals = [rollout.tree.nodes[node.fork.turn]] if node.fork and node.fork.turn else []
-    num_before = rollout.tree.num_messages(
-        node.parent
-    )  # the turn that it forked from is a sibling, and starts there too
+    rival, damaged = node.fork and node.fork.turn, await rollout.damaged_turns()
+    rivals = [rollout.tree.nodes[rival]] if rival and rival not in damaged else []
+    num_before = rollout.tree.num_messages(node.parent)  # a rival is a sibling, so it starts there too
 
     def read() -> TurnView:
         record, *others = rollout.read_records([node, *rivals])

@@ -38,7 +38,7 @@ def select(
         for node in tree.nodes.values()
         if (not labels or node.label in labels) and abandoned in (None, node.id in dead_ends) and node.id not in damaged
     }
-    ends = wanted.intersection(picked) if picked else _deepest(tree, wanted)
+    ends = wanted.intersection(picked) if picked else {node.id for node in tree.leaves(wanted)}
     leaves = [turn_id for turn_id in tree.nodes if turn_id in ends]
 
     seen: set[str] = set()
@@ -54,23 +54,16 @@ def select(
     return [Selected(leaf, leaf in dead_ends, trained[leaf]) for leaf in leaves]
 
 
-def _deepest(tree: Tree, wanted: set[str]) -> set[str]:
-    """The delivered turns of `wanted` that no other such turn comes after."""
-    ends: set[str] = set()
-    continued: set[str | None] = set()
-    for node in reversed(tree.nodes.values()):  # children before their parents
-        if node.id in continued:
-            continued.add(node.parent)
-        elif node.delivered and node.id in wanted:
-            continued.add(node.parent)
-            ends.add(node.id)
-    return ends
-
-
 def abandoned_turns(tree: Tree) -> set[str]:
     """The turns whose reply the harness threw away, and then asked again with more messages."""
-    siblings = (nodes for nodes in tree.children.values() if len(nodes) > 1)
-    return {node.id for nodes in siblings for node in _thrown_away(nodes) if not tree.children[node.id]}
+    abandoned: set[str] = set()
+    for siblings in tree.successors.values():
+        for first in _thrown_away(siblings) if len(siblings) > 1 else ():
+            pieces = [first, *tree.continuations.get(first.id, ())]  # one reply, if it was cut and went on
+            ids = {node.id for node in pieces}
+            if all(later.id in ids for node in pieces for later in tree.successors[node.id]):
+                abandoned |= ids
+    return abandoned
 
 
 def _thrown_away(siblings: Sequence[Node]) -> Iterator[Node]:
@@ -80,12 +73,13 @@ def _thrown_away(siblings: Sequence[Node]) -> Iterator[Node]:
     """
     trie: dict[object, Any] = {}
     for node in reversed(siblings):
-        at = trie
-        for message in node.digests[:-1]:
+        at = before_last = trie
+        for message in node.digests[node.num_inherited : -1]:
             if message.role != "assistant":
                 at[_GOES_ON] = True
-            at = at.setdefault(_without_reasoning(message), {})
-        if _GOES_ON in at:
+            before_last, at = at, at.setdefault(_without_reasoning(message), {})
+        has_prefill = node.joined and not node.extends_reply
+        if _GOES_ON in at or (has_prefill and _GOES_ON in before_last):
             yield node
 
 

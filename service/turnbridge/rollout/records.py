@@ -110,6 +110,8 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
     label: str | None = None
     prefill: Message | None = None
     """The assistant message so far, if `reply` only continues one."""
+    whole: Message | None = None
+    """The prefill and the reply, parsed as one. A tag or a call that the cut split is whole in it."""
     extends_reply: bool = False
     """Whether that message is the parent's cut reply. `messages` then holds only what the caller added to it."""
 
@@ -120,6 +122,11 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def whole_reply(self) -> Message:
+        return self.whole or self.joined_reply
+
+    @property
+    def joined_reply(self) -> Message:
+        """What a caller gets by putting the reply after its prefill."""
         if self.prefill is None:
             return self.reply
         whole = join_messages([self.prefill, self.reply])

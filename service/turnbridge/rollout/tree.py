@@ -28,8 +28,16 @@ class Digest(Struct, frozen=True, array_like=True, gc=False):
     """Its text and its reasoning. A reply with inline reasoning tags can be read in two ways."""
 
 
+class Rebuilt(Struct, frozen=True, array_like=True, gc=False):
+    """Says that a turn's tail starts with earlier messages rendered again. See `turn/rebuild.py`."""
+
+    requested_parent: str | None
+    num_inherited: int
+    """How many of the turn's digests stand for those messages."""
+
+
 class Node(Struct, kw_only=True):
-    """What is kept in memory of every turn. Only `turn/inflight.py` changes a node, and only its last three fields."""
+    """What is kept in memory of every turn. Its last three fields change as callers come and go, and no others."""
 
     id: str
     parent: str | None
@@ -41,6 +49,7 @@ class Node(Struct, kw_only=True):
     """Where the tail ends in an assistant message: that message and the reply as one."""
     extends_reply: bool = False
     """Whether it continues its parent's cut reply. `joined` is then that whole message."""
+    rebuilt: Rebuilt | None = None
     call_ids: tuple[str, ...] = ()
     fork: Fork | None
     label: str | None = None
@@ -55,12 +64,27 @@ class Node(Struct, kw_only=True):
     is_sole: bool = True
     """False once an identical request has run beside it or after it."""
 
+    @property
+    def requested_parent(self) -> str | None:
+        return self.rebuilt.requested_parent if self.rebuilt else self.parent
+
+    @property
+    def num_inherited(self) -> int:
+        return self.rebuilt.num_inherited if self.rebuilt else 0
+
+    @property
+    def request_sizes(self) -> tuple[int, ...]:
+        """How many of its digests can stand before its reply, which may come back joined to the last of them."""
+        return (len(self.digests) - 1, len(self.digests) - 2) if self.joined else (len(self.digests) - 1,)
+
 
 class Tree:
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self.nodes: dict[str, Node] = {}
         """Oldest first."""
         self.children: dict[str | None, list[Node]] = {None: []}
+        self.successors: dict[str | None, list[Node]] = {None: []}
+        """The turns that were requested after each one. They are its children, unless their branch was rebuilt."""
         self.continuations: dict[str, list[Node]] = {}
         """For a turn whose reply was cut: the turns that continued that message, directly or not."""
         self.by_key: dict[str, Node] = {}
@@ -72,8 +96,9 @@ class Tree:
 
     def add(self, node: Node) -> None:
         self.nodes[node.id] = node
-        self.children[node.id] = []
+        self.children[node.id], self.successors[node.id] = [], []
         self.children[node.parent].append(node)
+        self.successors[node.requested_parent].append(node)
         self.num_digests += len(node.digests)
         if node.extends_reply:
             first = next(above for above in reversed(self.path(node.parent)) if not above.extends_reply)
@@ -100,11 +125,17 @@ class Tree:
         """How many messages the branch through this turn has."""
         return max(sum(len(node.digests) for node in self.path(turn_id)) - 1, 0)  # one digest is the setup's
 
-    def leaves(self, without: Collection[str] = ()) -> list[Node]:
-        """The ends of the branches, oldest first, as if undelivered turns and those in `without` were not there."""
-        shown = [node for node in self.nodes.values() if node.delivered and node.id not in without]
-        parents = {node.parent for node in shown}
-        return [node for node in shown if node.id not in parents]
+    def leaves(self, among: Collection[str]) -> list[Node]:
+        """Of these turns, the delivered ones that no other such turn comes after. Oldest first."""
+        ends: list[Node] = []
+        continued: set[str | None] = set()
+        for node in reversed(self.nodes.values()):  # children before their parents
+            if node.id in continued:
+                continued.add(node.parent)
+            elif node.delivered and node.id in among:
+                continued.add(node.parent)
+                ends.append(node)
+        return ends[::-1]
 
     @contextmanager
     def reserve_position(self, parent: str | None) -> Iterator[bytes]:

@@ -72,10 +72,10 @@ class Files:
     def path(self, kind: str, name: str) -> Path:
         return self.folder.joinpath(kind, name)
 
-    def stamp(self, rollout_id: str) -> tuple[int, int]:
-        """Changes whenever the rollout's file does."""
+    def stamp(self, kind: str, name: str) -> tuple[int, int]:
+        """Changes whenever the file does."""
         try:
-            status = os.stat(f"{self.folder}/rollouts/{rollout_id}")  # noqa: PTH116 (Path takes three times as long)
+            status = os.stat(f"{self.folder}/{kind}/{name}")  # noqa: PTH116 (Path takes three times as long)
         except FileNotFoundError:
             return 0, 0
         return status.st_size, status.st_mtime_ns

@@ -73,6 +73,8 @@ class Rollout:
         self._index, self._files = folder.index, folder.files
         self._nodes = {node.id: node for node in folder.index.nodes(row)}
         self._branches: OrderedDict[str, Branch] = OrderedDict()
+        self._media_stamps: dict[str, tuple[int, int]] = {}
+        """Those of the media files that requests have brought, from when each was last known to be intact."""
         self.tree = Tree(self._nodes.values())
         summary = self.summary()
         self._totals = msgspec.convert(summary, Totals, from_attributes=True)
@@ -167,7 +169,7 @@ class Rollout:
         The file is read only if it is new to this process, or something else has changed it.
         """
         stamp, damaged = self._folder.verified.get(self.id, (None, frozenset()))
-        if self._nodes and stamp != self._files.stamp(self.id):
+        if self._nodes and stamp != self._files.stamp("rollouts", self.id):
             async with self.lock:
                 damaged = await offload(self._size, self._find_damage, list(self._nodes.values()))
                 self._note_verified(damaged)
@@ -180,7 +182,8 @@ class Rollout:
         """The turns to make samples of, oldest first: those `picked`, or else all leaves. Then the damaged turns."""
         wanted = {self.tree.get(turn_id, "leaf").id for turn_id in picked}
         damaged = await self.damaged_turns(with_media=True)
-        leaves = [node for node in self.tree.nodes.values() if node.id in wanted] or self.tree.leaves(damaged)
+        nodes = self.tree.nodes
+        leaves = [node for node in nodes.values() if node.id in wanted] or self.tree.leaves(nodes.keys() - damaged)
         if wanted & damaged or (damaged and not leaves):
             raise Damaged(f"The stored turns or media of rollout {self.id} are damaged.", "leaf" if wanted else None)
         return leaves, sorted(damaged)
@@ -207,10 +210,18 @@ class Rollout:
 
     def _note_verified(self, damaged: frozenset[str]) -> None:
         verified = self._folder.verified
-        verified[self.id] = self._files.stamp(self.id), damaged
+        verified[self.id] = self._files.stamp("rollouts", self.id), damaged
         verified.move_to_end(self.id)
         if len(verified) > _MAX_VERIFIED:
             verified.popitem(last=False)
+
+    def notice_changed_media(self) -> None:
+        """Drops the history cache if a stored file has changed, so that a resent history is read whole and mends it."""
+        if any(stamp != self._files.stamp("media", key) for key, stamp in self._media_stamps.items()):
+            self.history_cache, self._media_stamps = HistoryCache(), {}
+
+    def _note_intact(self, files: Iterable[MediaFile]) -> None:
+        self._media_stamps.update((file.hash, self._files.stamp("media", file.hash)) for file in files)
 
     async def mend_media(self, incoming: Iterable[MediaFile]) -> None:
         """Good bytes replace a stored file that is damaged, for every rollout that holds it."""
@@ -222,6 +233,7 @@ class Rollout:
                     self._files.publish_media(staged, file.hash)
                     staged.unlink()
                 log.warning("media file mended", extra=fields(hash=file.hash))
+        self._note_intact(stored)
 
     def _damaged_among(self, files: list[MediaFile]) -> list[MediaFile]:
         return [file for file in files if self._files.read_media(file.hash) != file]
@@ -237,7 +249,7 @@ class Rollout:
         """Writes the files, then the index. `branch` is the parent's. Hold the lock, and do not cancel this."""
         offset, routing = self._size, record.tokens.rows.data if record.tokens.rows else b""
         stamp, damaged = self._folder.verified.get(self.id, (None, frozenset()))
-        was_verified = not offset or stamp == self._files.stamp(self.id)
+        was_verified = not offset or stamp == self._files.stamp("rollouts", self.id)
         staged: dict[str, Path] = {}
         published: list[Path] = []
 
@@ -260,6 +272,7 @@ class Rollout:
             self._index.add_turn(self._row, stored, totals, sizes, time.time())
         self._totals = totals
         unlink_all(staged.values())
+        self._note_intact(media)
         self._add(stored, branch.extended([record]))
         self._folder.num_bytes += self._size - offset + sum(len(file.data) for file in new)
         if was_verified:

@@ -5,5 +5,6 @@ plan.py        what was requested, and what the engine will be asked for
 completion.py  one reply, stitched from as many engine calls as weight updates cut it into
 checks.py      what must be true of each engine call's prompt and tokens
 inflight.py    who is waiting for which turn: retries, replays and callers that leave
-rewrite.py     prefills and the other options that change a request's parent or tail
+prefill.py     requests that continue an assistant message
+rebuild.py     the options that start a new branch with the history rendered again
 """

@@ -81,7 +81,7 @@ class Completion:
         was_measuring, self._tail = self.is_measuring, generation.tail
         self.max_tokens = self.plan.max_tokens(self.num_prompt)
         if was_measuring and not self.plan.can_resume:
-            return  # Always discard that token. Keeping it only when it is a stop token would favour empty replies.
+            return  # The one token is always discarded. To keep it only when it stops would favour empty replies.
         self._generations.append(generation)
         self.token_ids = self.token_ids + generation.token_ids
         if len({self.plan.branch.row_shape, *(piece.shape[1:] for piece in self._rows())} - {None}) > 1:

@@ -162,7 +162,7 @@ class TurnsInFlight:
         free = [node for node in twins if node.attempt < request.attempt and node.id not in pending]
         if undelivered := [node for node in free if not node.delivered]:
             return undelivered[-1]
-        sole = (node for node in free if node.is_sole and node is twins[-1] and not rollout.tree.children[node.id])
+        sole = (node for node in free if node.is_sole and node is twins[-1] and not rollout.tree.successors[node.id])
         return None if had_failed else next(sole, None)
 
     def _replay(self, rollout: Rollout, request: TurnRequest, node: Node) -> PendingTurn:
@@ -232,10 +232,10 @@ class TurnsInFlight:
         """A stored turn counts as delivered while a caller waits for it, once one has it, and once it is continued."""
         tree = rollout.tree
         if node := tree.nodes.get(turn.turn_id):
-            delivered = bool(turn.callers or turn.delivered or tree.children[node.id])
+            delivered = bool(turn.callers or turn.delivered or tree.successors[node.id])
             rollout.update(node, delivered=delivered, is_sole=turn.is_sole)
-            if node.parent:
-                rollout.update(tree.nodes[node.parent], delivered=True)
+            if node.requested_parent:
+                rollout.update(tree.nodes[node.requested_parent], delivered=True)
 
     def _forget_if_done(self, rollout: Rollout, turn: PendingTurn) -> None:
         """Runs when a caller leaves and when the task ends. The last of those does the work."""

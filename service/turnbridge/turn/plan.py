@@ -9,9 +9,10 @@ from msgspec import Struct, structs
 from turnbridge.chat import Message, Setup
 from turnbridge.engine.protocol import LEAST_TEMPERATURE, NO_SEED, EngineInfo
 from turnbridge.errors import BudgetExceeded, ContextLengthExceeded, InvalidRequest
+from turnbridge.history.match import Match
 from turnbridge.media import MediaFile
 from turnbridge.render.types import Tail
-from turnbridge.rollout.tree import Branch, Digest
+from turnbridge.rollout.tree import Branch, Digest, Rebuilt
 from turnbridge.wire.arrays import Buffer
 from turnbridge.wire.rollouts import RolloutOptions
 from turnbridge.wire.sampling import Sampling
@@ -49,7 +50,8 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     """Whether the reply continues the last assistant message."""
     prefill: Message | None = None
     extends_reply: bool = False
-    """`turn/rewrite.py` sets these two, which the turn's record keeps."""
+    """`turn/prefill.py` sets these two, which the turn's record keeps."""
+    rebuilt: Rebuilt | None = None
     trace: dict[str, str] = {}
     key: str | None = None
     """With an `Idempotency-Key` the turn happens once, and runs on when its caller leaves."""
@@ -62,6 +64,7 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     """The SDK's retry count."""
     digests: list[Digest] | None = None
     """The tail's, after the setup's for a root."""
+    match: Match | None = None
     fork: Fork | None = None
     other_parents: tuple[str, ...] = ()
     constraint: ReplyConstraint | None = None
@@ -132,6 +135,12 @@ class Plan(Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def prefilled_ids(self) -> list[int]:
+        """The end of the prompt that is already part of the reply's message."""
+        own, count = self.tail.token_ids, self.tail.num_prefilled
+        return self.branch.last_ids(max(count - len(own), 0)) + own[max(len(own) - count, 0) :]
+
+    @property
     def can_resume(self) -> bool:
         """Resuming moves the sampled tokens into the prompt, where these options of vLLM no longer see them."""
         sampling = self.sampling
@@ -182,7 +191,8 @@ def resolve_sampling(
             "sampling.top_k" if temperature else "sampling.temperature",
         )
     if engine.logprobs_mode == "raw_logprobs" and not accept_raw:
-        is_untrained = request.is_restricted and not options.train_constrained  # so its ban misleads no trainer
+        # A harness's ban changes the true logprobs too, but that does no harm in a reply that is out of the loss.
+        is_untrained = request.is_restricted and not options.train_constrained
         if keys := (structs.replace(sampling, bad_words=own.bad_words) if is_untrained else sampling).shaping_keys:
             raise InvalidRequest(
                 f"The engine returns raw logprobs, which ignore {keys[0]}. Start vLLM with --logprobs-mode "

@@ -17,7 +17,7 @@ from turnbridge.engine.pool import EnginePool
 from turnbridge.engine.protocol import ONE_TOKEN, EngineFailure
 from turnbridge.engine.retries import EngineCalls
 from turnbridge.errors import Damaged, EngineUnavailable, InvalidRequest, TooLarge
-from turnbridge.history.digests import digest_messages, digest_tail
+from turnbridge.history.digests import digest_messages, digest_tail, either
 from turnbridge.logs import fields
 from turnbridge.media import MediaFile
 from turnbridge.metrics import Metrics
@@ -31,7 +31,8 @@ from turnbridge.store import Rollout
 from turnbridge.turn.checks import Generation
 from turnbridge.turn.completion import Completion
 from turnbridge.turn.plan import Plan, Prompt, SpecialTokens, TurnRequest, resolve_sampling
-from turnbridge.turn.rewrite import rewritten
+from turnbridge.turn.prefill import with_prefill
+from turnbridge.turn.rebuild import rebuilt_if_due
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.sampling import StructuredOutputs
 from turnbridge.wire.tokens import Turn, TurnDelta
@@ -57,6 +58,11 @@ async def _turn_timeout(seconds: float) -> AsyncIterator[None]:
         raise EngineUnavailable(f"The engine did not end the reply in {seconds:g} s (turn_timeout).") from None
 
 
+def _finished(parser: ReplyParser, completion: Completion) -> tuple[Reply, TurnDelta]:
+    is_cut = completion.finish_reason == "length"
+    return parser.finish(None if is_cut else completion.stop_reason, is_cut)
+
+
 class TurnRun:
     def __init__(self, context: Context, rollout: Rollout, request: TurnRequest, turn_id: str) -> None:
         self.engine_seconds = 0.0
@@ -76,6 +82,9 @@ class TurnRun:
             plan = await self._plan(position)
             completion = Completion(plan, self._renderer.decode)
             parser = self._parser(plan)
+            if request.prefill and plan.tail.num_prefilled:
+                parser.resume(plan.prefilled_ids)
+                parser.forget(request.prefill)
 
             has_begun = False
             async with aclosing(self._sample(completion)) as pieces:
@@ -87,8 +96,7 @@ class TurnRun:
                     if request.stream:
                         yield structs.replace(delta, reasoning_content=text.reasoning_content, content=text.content)
 
-            is_cut = completion.finish_reason == "length"
-            reply, rest = parser.finish(None if is_cut else completion.stop_reason, is_cut)
+            reply, rest = _finished(parser, completion)
             if request.stream and (rest.reasoning_content or rest.content):
                 yield rest
 
@@ -121,8 +129,12 @@ class TurnRun:
             raise InvalidRequest("A turn needs at least one message.", "messages")
         if request.parent is not None and request.parent in await rollout.damaged_turns():
             raise Damaged(f"Turn {request.parent} or one before it is damaged. Go on from an intact turn.", "parent")
-        if request.continues or rollout.options.media_window or rollout.options.earlier_reasoning == "template":
-            self._request = await rewritten(request, rollout, self._renderer)
+        if request.continues:
+            request = await with_prefill(request, rollout)
+        may_rebuild = rollout.options.media_window or rollout.options.earlier_reasoning == "template"
+        if may_rebuild and not request.extends_reply:
+            request = await rebuilt_if_due(request, rollout, self._renderer)
+        self._request = request
 
     async def _plan(self, position: bytes) -> Plan:
         rollout, request, renderer, settings = self._rollout, self._request, self._renderer, self._settings
@@ -174,14 +186,8 @@ class TurnRun:
         return self._renderer.answer_grammar(branch.setup, must.schema, must.names, parallel=must.parallel, tail=tail)
 
     def _parser(self, plan: Plan) -> ReplyParser:
-        request, tail = self._request, plan.tail
-        parser = self._renderer.parser(
-            plan.branch.setup, tail, plan.sampling.stops, keeps_stop=request.keeps_stop_string
-        )
-        if request.prefill and tail.num_prefilled:
-            earlier = plan.branch.last_ids(max(tail.num_prefilled - len(tail.token_ids), 0))
-            parser.resume(earlier + tail.token_ids[-tail.num_prefilled :], request.prefill.reasoning or "")
-        return parser
+        keeps_stop = self._request.keeps_stop_string
+        return self._renderer.parser(plan.branch.setup, plan.tail, plan.sampling.stops, keeps_stop=keeps_stop)
 
     # Sample and check
 
@@ -215,7 +221,7 @@ class TurnRun:
                 completion.accept(generation)
                 if num_yielded > len(completion.token_ids):
                     raise EngineUnavailable("The engine aborted a streamed reply that cannot be resumed exactly.")
-                if is_streamed and num_yielded < len(completion.token_ids):  # the measuring token was kept
+                if is_streamed and num_yielded < len(completion.token_ids):  # it was held back while measuring
                     num_yielded += 1
                     yield (
                         generation,
@@ -281,11 +287,22 @@ class TurnRun:
             is_restricted=request.is_restricted,
             restarts=completion.restarts,
             prefill=request.prefill,
+            whole=request.prefill and self._whole(request.prefill, calls, completion),
             extends_reply=request.extends_reply,
             label=request.label,
             model=plan.engine.model,
             adapter=self._calls.session.adapter,
         )
+
+    def _whole(self, prefill: Message, calls: tuple[Call, ...], completion: Completion) -> Message | None:
+        """The prefill and the reply, read as one text. None if that would lose a prefill's media or give a new call."""
+        parser = self._parser(completion.plan)
+        parser.resume(completion.plan.prefilled_ids)
+        parser.feed(completion.token_ids)
+        read, _ = _finished(parser, completion)
+        if any(prefill.attachments) or len(read.calls) != len(prefill.calls + calls):
+            return None
+        return Message("assistant", (read.content,) if read.content else (), read.reasoning, prefill.calls + calls)
 
     def _with_ids(self, calls: tuple[Call, ...], branch: Branch) -> tuple[Call, ...]:
         """A call keeps the id that the model wrote, unless it wrote none or the branch has that id already."""
@@ -302,14 +319,17 @@ class TurnRun:
         request, split, tools = self._request, self._renderer.split_reasoning, branch.setup.tools
         digests = request.digests or digest_tail(request.messages, branch, split)
         before = request.prefill or request.messages[-1]
-        replies = [record.reply, *([join_messages([before, record.reply])] if before.role == "assistant" else [])]
-        reply, *joined = digest_messages(replies, (), split, tools)
+        (reply,), joined = digest_messages([record.reply], (), split, tools), None
+        if before.role == "assistant":
+            spellings = [join_messages([before, record.reply]), *filter(None, [record.whole])]
+            joined = either(digest_messages(spellings, (), split, tools))
         return Node(
             id=record.id,
             parent=record.parent,
             position=position,
             digests=[*digests, reply],
-            joined=joined[0] if joined else None,
+            joined=joined,
+            rebuilt=request.rebuilt,
             extends_reply=record.extends_reply,
             call_ids=tuple(call.id for call in record.reply.calls),
             fork=record.fork,

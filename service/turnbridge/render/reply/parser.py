@@ -11,7 +11,7 @@ from typing import Any
 import regex
 from msgspec import structs
 
-from turnbridge.chat import Call, Setup
+from turnbridge.chat import Call, Message, Setup
 from turnbridge.render.reply.calls import MalformedCall, read_calls
 from turnbridge.render.reply.syntax import Delimiter, Kind, Region, ReplySyntax
 from turnbridge.render.types import Reply, Tail
@@ -50,11 +50,14 @@ class ReplyParser:
         self._held = ""
         self._num_chars = 0
 
-    def resume(self, token_ids: list[int], reasoning: str) -> None:
-        """Reads the start of the reply, which the caller has already. `reasoning` is what it has of that."""
+    def resume(self, token_ids: list[int]) -> None:
+        """Reads the start of the reply, which stands in the prompt."""
         self._num_ids = len(token_ids)
         self._scanner.feed(self._decode(token_ids))
-        self._scanner.forget_output(keeps_space=not reasoning[-1:].isspace())
+
+    def forget(self, known: Message) -> None:
+        """Leaves what was read so far out of the reply, since the caller has it as `known`."""
+        self._scanner.forget_output(known)
 
     def feed(self, token_ids: list[int]) -> TurnDelta:
         self._num_ids += len(token_ids)
@@ -206,10 +209,10 @@ class Scanner:
             self._scan(final=False)
         return self._take()
 
-    def forget_output(self, *, keeps_space: bool) -> None:
-        """A cut reply keeps the whitespace at the end of its content, and loses that at the end of its reasoning."""
-        self.content.forget(keeps_space=False)
-        self.reasoning.forget(keeps_space=keeps_space)
+    def forget_output(self, known: Message) -> None:
+        """Whitespace at the end that `known` lacks is still to be given out."""
+        self.content.forget(keeps_space=not known.text[-1:].isspace())
+        self.reasoning.forget(keeps_space=not (known.reasoning or "")[-1:].isspace())
         self.calls, self.errors, self._floor = [], [], len(self._text)
 
     def finish(self, text: str, ending: str) -> TurnDelta:
@@ -310,6 +313,9 @@ class Scanner:
 
     def _end_calls(self, opening: regex.Match[str], closing: regex.Match[str] | None) -> None:
         start, end = closing.span() if closing else (len(self._text), len(self._text))
+        if min(end, self._limit) <= self._floor:  # it was whole in the prefill, and has been given out
+            self._at_markup()
+            return
         groups = [match.groupdict() for match in (opening, closing) if match]
         captures = {name: text for group in groups for name, text in group.items() if text is not None}
         try:
