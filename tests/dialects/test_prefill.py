@@ -166,9 +166,9 @@ async def test_what_cannot_be_continued_is_refused(api, engine):
 
 async def test_a_reply_cut_at_any_token_is_exported_as_if_it_had_not_been(api, engine):
     calls = f"{WEATHER_CALL}\n{WEATHER_CALL.replace('Oslo', 'Rome')}"
-    token_ids = load_renderer(QWEN).encode(f"<think>\nIs it\n\nwet?\n</think>\n\nYes.\n\nIt is.\n{calls}<|im_end|>")
-    for cut in range(1, len(token_ids)):
-        engine.script(token_ids[:cut], token_ids[cut:])
+    token_ids = load_renderer(QWEN).encode(f"<think>\nIs it\n\nwet?\n</think>\n\nYes.\n\nIt is.\n{calls}")
+    for cut in range(2, len(token_ids)):
+        engine.script(token_ids, token_ids[cut:])
         rollout = await api.create(tools=[WEATHER])
         first = await api.turn(rollout, None, "Hi", max_tokens=cut)
         second = await native(api, rollout, first, [])
@@ -197,18 +197,18 @@ async def test_of_two_equal_cut_replies_the_one_that_its_call_names_goes_on(api,
     rollout, cut = await api.create(tools=[WEATHER]), []
 
     async def chat(*messages, **fields):
-        body = {"messages": [user("Hi"), *messages], **fields}
-        return await api.call("POST", f"/rollouts/{rollout}/v1/chat/completions", body)
+        body = {"messages": [user("Hi"), *messages], "include_turn": True, **fields}
+        return (await api.call("POST", f"/rollouts/{rollout}/v1/chat/completions", body))["choices"][0]["turn"]
 
     for thought in ("cat", "dog"):
         token_ids = load_renderer(QWEN).encode(f"<think>\n{thought}\n</think>\n\n{WEATHER_CALL}\nAnd")
         engine.script(token_ids)
-        cut.append((await chat(max_tokens=len(token_ids)))["turn"])
+        cut.append(await chat(max_tokens=len(token_ids)))
     calls = cut[0]["message"]["tool_calls"]
-    named = (await chat(assistant("And", tool_calls=calls), continue_final_message=True))["turn"]
+    named = await chat(assistant("And", tool_calls=calls), continue_final_message=True)
     assert (named["parent"], named["other_parents"]) == (cut[0]["id"], [])
     renamed = assistant("And", tool_calls=[calls[0] | {"id": "mine"}])
-    guessed = (await chat(renamed, continue_final_message=True))["turn"]
+    guessed = await chat(renamed, continue_final_message=True)
     assert (guessed["parent"], guessed["other_parents"]) == (cut[1]["id"], [cut[0]["id"]])
 
 

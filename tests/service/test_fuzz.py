@@ -119,7 +119,7 @@ async def test_image_files(api):
 @pytest.mark.parametrize("shape", ["stock", "prime-rl"])
 async def test_engine_replies(start, engine, shape):
     engine.options.shape, engine.options.sampling_masks, engine.options.reply_tokens = shape, True, 3
-    api, rng, refusals = await start(engine_retry_timeout=1), random.Random(shape), 0
+    api, rng, refusals = await start(engine_retry_timeout=1, pause_timeout=1), random.Random(shape), 0
     rollout = await api.create(sampling={"top_k": 3})
     root = await api.turn(rollout, None, [user(image_part(image()))])
     for _ in range(300):
@@ -134,5 +134,6 @@ async def test_engine_replies(start, engine, shape):
             assert root["token_ids"] + turn["token_ids"] == engine.completed[-1].token_ids
             assert len(routing_of(turn)) == len(turn["logprobs"]) == len(turn["token_ids"])
         refusals += turn is None
+        await api.call("DELETE", "/policy")  # damage can name a version, and the engine's own is then stale
     assert 100 < refusals < 290
     assert len(await api.samples(rollout)) == 300 - refusals
