@@ -29,6 +29,7 @@ async def delete_policy(request: web.Request) -> web.Response:
     async with engines.update_lock:
         engines.policy.forget()
         for engine in engines.engines:
+            engine.num_updates += 1  # or an answer that is on its way could bring the forgotten version back
             engine.judge()
     return web.Response(status=204)
 
