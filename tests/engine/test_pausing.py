@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -13,6 +14,15 @@ from tests.support.service import QWEN, load_renderer
 
 NUM_ROLLOUTS, NUM_TOKENS = 6, 80
 SAMPLED = "vllm:generation_tokens_total"
+
+
+@pytest.fixture(autouse=True)
+def unnamed_afterwards(request):
+    """Only when the service has gone, since it takes an engine that goes back to `default` for a restarted one."""
+    engines = [request.getfixturevalue(name) for name in ("vl_engine", "omni_engine") if name in request.fixturenames]
+    yield
+    for engine in engines:
+        engine.reset()
 
 
 async def load(api, **sampling):
@@ -31,7 +41,8 @@ async def with_updates(engine, mode, work, every=NUM_TOKENS):
     task = asyncio.ensure_future(work)
     try:
         async with Vllm(engine.url) as vllm:
-            for version in itertools.count(1):
+            last = json.loads(await vllm.get("/weight_info"))["weight_version"]
+            for version in itertools.count(1 if last == "default" else int(last) + 1):
                 target = await vllm.metric(SAMPLED) + every
                 while not task.done() and await vllm.metric(SAMPLED) < target:
                     await asyncio.sleep(0.05)
@@ -43,7 +54,6 @@ async def with_updates(engine, mode, work, every=NUM_TOKENS):
                 await vllm.post("/resume")
     finally:
         task.cancel()
-        engine.reset()
 
 
 def versions_of(tokens):
