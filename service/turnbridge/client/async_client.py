@@ -15,9 +15,9 @@ from turnbridge.client.samples import Export, Sample, Turn
 from turnbridge.client.transport import MSGPACK, Request, Transport, decode, to_json, to_query
 from turnbridge.errors import BridgeError, InvalidRequest
 from turnbridge.wire.policy import PolicyStatus
-from turnbridge.wire.rollouts import Order, RolloutCreated, RolloutSummary, RolloutTree, TurnSummary, oldest_version
+from turnbridge.wire.rollouts import Order, RolloutCreated, RolloutSummary, RolloutTree, TurnSummary
 from turnbridge.wire.sampling import Sampling
-from turnbridge.wire.tokens import TurnDelta
+from turnbridge.wire.tokens import TurnDelta, oldest_version
 
 if TYPE_CHECKING:
     from turnbridge.audit.report import Audit

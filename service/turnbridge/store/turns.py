@@ -6,7 +6,7 @@ from msgspec import Struct
 from turnbridge.rollout.records import TurnRecord
 from turnbridge.rollout.tree import Node
 from turnbridge.store.files import Extent
-from turnbridge.wire.rollouts import oldest_version
+from turnbridge.wire.tokens import oldest_version
 
 
 class StoredNode(Node, kw_only=True):

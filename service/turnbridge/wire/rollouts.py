@@ -1,6 +1,5 @@
 """Requests and replies of the rollout routes."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -108,11 +107,6 @@ class RolloutSummary(Struct, frozen=True):
     num_cut: Annotated[int, doc("Turns whose reply ended for `length`.")]
     num_forks: Annotated[int, doc("Turns with a `fork`.")]
     num_bad_calls: Annotated[int, doc("Turns with `tool_call_errors`.")]
-
-
-def oldest_version(versions: Iterable[str]) -> int:
-    """A name that is no whole number counts as 0, as does having none. vLLM calls its first weights `default`."""
-    return min((int(name) if name.isdecimal() and len(name) <= 18 else 0 for name in versions), default=0)
 
 
 class RolloutPage(Struct, frozen=True):

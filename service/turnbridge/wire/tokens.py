@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -71,6 +72,11 @@ class WeightVersion(Struct, frozen=True):
     version: str
     start: int
     end: int
+
+
+def oldest_version(versions: Iterable[str]) -> int:
+    """A name that is no whole number counts as 0, as does having none. vLLM calls its first weights `default`."""
+    return min((int(name) if name.isdecimal() and len(name) <= 18 else 0 for name in versions), default=0)
 
 
 class Tokens(Struct, frozen=True, kw_only=True):
