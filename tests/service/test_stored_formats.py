@@ -132,9 +132,13 @@ async def write_folder():
         result = {"role": "tool", "tool_call_id": first["message"]["tool_calls"][0]["id"], "content": "Rain"}
         await api.turn(rollout, first, [result])
         await api.turn(rollout, first, [result], max_tokens=2, temperature=0.5)
-        finished = await api.create(sampling={"top_k": 5})
-        await api.turn(finished, None, [user(image_part(image()))])
-        await api.finish(finished, reward=0.5)
+        window = {"keep": 1, "max": 1}
+        finished = await api.create(sampling={"top_k": 5}, top_logprobs=2, media_window=window, group="h", group_size=1)
+        seen = await api.turn(finished, None, [user(image_part(image()))])
+        cut = await api.turn(finished, seen, [user(image_part(image()))], max_tokens=2)
+        more = {"parent": cut["id"], "messages": [], "continue_final_message": True, "label": "main"}
+        await api.call("POST", f"/rollouts/{finished}/turns", more)
+        await api.finish(finished, reward=0.5, turn_rewards={cut["id"]: 1})
         tree = {key: value for key, value in (await api.tree(finished)).items() if not key.endswith("base_url")}
         samples = await api.samples(rollout, messages="true")
     (folder / "lock").unlink()
