@@ -98,6 +98,7 @@ def openai_form(messages, content_form="natural", text_arguments=False):
         if not any(message.attachments) and {"natural": len(parts) == 1, "joined": True}.get(content_form):
             content = "\n".join(parts)
         entry = {"role": message.role, "content": content, "reasoning_content": message.reasoning}
+        entry["thinking"] = message.reasoning  # its name in some templates, which older transformers do not add
         if message.role == "tool":
             entry |= {"tool_call_id": message.call_id, "name": names.get(message.call_id)}
         if message.calls:

@@ -59,7 +59,7 @@ def test_a_checkpoint_is_served_with_no_flag(model, stops, media):
     assert len(bridge.modalities) == len(media)
     assert bridge.vocab_size == len(oracle)
     everything = [*range(1000), *range(1000, bridge.vocab_size - 200, 37), *range(bridge.vocab_size)[-200:]]
-    assert bridge.decode(everything) == oracle.decode(everything)
+    assert bridge.decode(everything) == oracle.decode(everything, clean_up_tokenization_spaces=False)
 
 
 def test_a_local_copy_has_the_fingerprint_of_the_hub_model(tmp_path):

@@ -19,6 +19,7 @@ logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not foun
 logging.getLogger("transformers.configuration_utils").addFilter(
     lambda record: "to instantiate a model" not in record.getMessage()
 )
+logging.getLogger("transformers.modeling_rope_utils").setLevel(logging.ERROR)  # of a config that is newer than it
 
 
 def __getattr__(name: str) -> Any:

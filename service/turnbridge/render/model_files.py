@@ -81,7 +81,7 @@ def load_model_files(model: str) -> ModelFiles:
         config=config,
         eos_ids=[id for ids in eos for id in (ids if isinstance(ids, list) else [ids]) if id is not None],
         chat_template=template.get("default") if isinstance(template, dict) else template,
-        response_template=getattr(tokenizer, "response_template", None),
+        response_template=_read_json(folder / "tokenizer_config.json").get("response_template"),
     )
 
 

@@ -54,6 +54,8 @@ class Template(Struct, frozen=True):
 
     def render(self, entries: list[MessageDict], setup: Setup, *, generation_prompt: bool = True) -> str:
         variables: dict[str, Any] = self.named_tokens | setup.template_kwargs
+        # Some templates read reasoning as `thinking`. Newer versions of transformers add that name themselves.
+        entries = [{"thinking": e["reasoning_content"]} | e if "reasoning_content" in e else e for e in entries]
         try:
             texts: Any = render_jinja_template(
                 [entries],

@@ -2,11 +2,9 @@
 
 import ast
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import regex
-from transformers.utils.chat_parsing.content_parsers import process_field
 
 from turnbridge.chat import Call
 from turnbridge.render.reply.syntax import Region
@@ -49,9 +47,7 @@ def read_calls(
             text = body[start : cut.start() if cut else None]
             if field.content == "xml-inline" and region.value:
                 _check_tags(text, region.value)
-            if field.content_args.get("unquoted_keys"):
-                text = _quote_keys(text, field.content_args.get("string_delims", ()))
-            parsed = process_field(text, field, captures)
+            parsed = field.read(text, captures)
             calls += [_call(each, schemas, untyped) for each in (parsed if isinstance(parsed, list) else [parsed])]
             if cut:
                 start, captures = cut.end(), captures | cut.groupdict()
@@ -65,7 +61,7 @@ def read_calls(
 
 
 def _check_tags(body: str, argument: regex.Pattern[str]) -> None:
-    """transformers skips what it cannot read, so a broken tag would lose an argument or merge two into one."""
+    """Text that the pattern does not match is skipped, so a broken tag would lose an argument or merge two into one."""
     if SPARE_CLOSING_TAG.sub("", argument.sub("", body)).strip():
         raise ValueError("it has text outside its arguments' tags")
     matches = list(argument.finditer(body))
@@ -75,13 +71,6 @@ def _check_tags(body: str, argument: regex.Pattern[str]) -> None:
             raise ValueError("an argument is not closed before the next one")
     if len({match.groupdict().get("key") for match in matches}) < len(matches):
         raise ValueError("an argument is given twice")
-
-
-def _quote_keys(body: str, string_delims: Sequence[Sequence[str]]) -> str:
-    """transformers quotes only keys that are words, and tools have arguments such as `-i`."""
-    strings = [f"{regex.escape(open)}.*?{regex.escape(close)}" for open, close in string_delims]
-    pattern = "|".join([*strings, r'"(?:\\.|[^"\\])*+"', r"""(?<=[{,])(?P<key>[^"'{}[\],:<]++)(?=:)"""])
-    return regex.sub(pattern, lambda m: json.dumps(m["key"].strip()) if m["key"] else m[0], body, flags=regex.DOTALL)
 
 
 def _call(parsed: Any, schemas: dict[str, Any], untyped: bool) -> Call:

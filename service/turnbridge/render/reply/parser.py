@@ -291,7 +291,7 @@ class Scanner:
         start = max(self._last_value, self._opening.end())
         for value in self.region.value.finditer(self._text, start, close.start(), partial=True):
             self._last_value = value.start()
-            if value.partial:
+            if value.partial or value.lastgroup == "unended":
                 return bool(value[0]) and len(close.re.findall(value[0])) < MAX_TAGS_IN_VALUE
         return False
 

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import regex
 from msgspec import Struct
-from transformers.utils.chat_parsing.response_templates import ResponseTemplateField, load_response_template
 
 from turnbridge.errors import StartupError
 from turnbridge.render.profile import Profile
+from turnbridge.render.reply.response_template import Field, read_fields
 from turnbridge.render.vocab import is_markup, spelling_pattern
 
 Kind = Literal["content", "reasoning", "calls"]
@@ -27,7 +27,8 @@ class Delimiter(Struct, frozen=True, eq=False):
 
     @classmethod
     def of(cls, pattern: regex.Pattern[str]) -> "Delimiter":
-        return cls(pattern, regex.compile(rf"(?:{pattern.pattern})[^\s\S]", pattern.flags))
+        # No character is in this class. Older versions of regex take `[^\s\S]` to hold them all.
+        return cls(pattern, regex.compile(rf"(?:{pattern.pattern})[^\x00-\U0010ffff]", pattern.flags))
 
 
 class Region(Struct, frozen=True):
@@ -35,14 +36,14 @@ class Region(Struct, frozen=True):
     open: Delimiter | None
     """None for the region that holds whatever no other claims."""
     close: Delimiter | None
-    field: ResponseTemplateField | None = None
+    field: Field | None = None
     value: regex.Pattern[str] | None = None
     """Matches one string or tagged argument of a call. A closing tag inside one is part of it."""
 
 
 class ReplySyntax:
     def __init__(self, profile: Profile, added: dict[str, int]) -> None:
-        regions = [_region(field) for field in _fields(profile.response_template)]
+        regions = [_region(name, field) for name, field in _fields(profile.response_template).items()]
         self.outside = next((region for region in regions if region.open is None), Region("content", None, None))
         self.regions = [region for region in regions if region.open is not None]
         self.text_regions = [region for region in self.regions if region.kind != "calls"]
@@ -94,36 +95,29 @@ class ReplySyntax:
         return None, text
 
 
-def _fields(response_template: dict[str, Any]) -> list[ResponseTemplateField]:
-    if not response_template:
-        return []
-    # The anchor finds the generation prompt in a whole chat. The renderer knows where that is.
-    anchored = "start_anchor_pattern" in response_template
+def _fields(response_template: dict[str, Any]) -> dict[str, Field]:
     try:
-        loaded = load_response_template(response_template if anchored else {"start_anchor": "\0"} | response_template)
+        return read_fields(response_template) if response_template else {}
     except ValueError as error:
         raise StartupError(f"The response_template is not valid: {error}") from error
-    if loaded.implicit == "tool_calls":
-        raise StartupError("The response_template is not valid: tool_calls needs an open or an open_pattern.")
-    return list(loaded.fields.values())
 
 
-def _region(field: ResponseTemplateField) -> Region:
-    open, close = (pattern and Delimiter.of(pattern) for pattern in (field.open_re, field.close_re))
-    return Region(KINDS.get(field.name, "content"), open, close, field, _value_pattern(field))
+def _region(name: str, field: Field) -> Region:
+    open, close = (pattern and Delimiter.of(pattern) for pattern in field.patterns)
+    kind = KINDS.get(name, "content")
+    return Region(kind, open, close, field, _value_pattern(field) if kind == "calls" else None)
 
 
-def _value_pattern(field: ResponseTemplateField) -> regex.Pattern[str] | None:
-    if field.name != "tool_calls":
-        return None
+def _value_pattern(field: Field) -> regex.Pattern[str] | None:
     if field.content == "xml-inline":
         return _compile(field.content_args.get("tag_pattern"), "tag_pattern")
-    # (*SKIP) keeps a search from starting again inside a string that has no end yet.
+    # A string that has no end yet matches too, or a search would start again inside it.
+    unended = r"(?P<unended>\Z)"
     quotes = {"json": '"', "python-call-list": "\"'"}.get(field.content, "")
-    strings = [rf"{quote}(?:[^{quote}\\\n]++|\\.?)*+(*SKIP)[{quote}\n]" for quote in quotes]
+    strings = [rf"{quote}(?:[^{quote}\\\n]++|\\.?)*+(?:[{quote}\n]|{unended})" for quote in quotes]
     for delimiters in field.content_args.get("string_delims", ()):
         open, close = map(regex.escape, delimiters)
-        strings.append(f"{open}(?:(?!{close}).)*+(*SKIP){close}")
+        strings.append(f"{open}(?:(?!{close}).)*+(?:{close}|{unended})")
     return _compile("|".join(strings), "string_delims")
 
 
