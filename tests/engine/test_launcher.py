@@ -135,6 +135,10 @@ async def test_routed_experts_are_asked_for_where_vllm_can_give_them(program, co
             "(APIServer pid=6) ZeroDivisionError: in a request\n(APIServer pid=6) EngineDeadError: See stack trace",
             ": EngineDeadError: See stack trace",
         ),
+        (
+            "vllm: error: unrecognized arguments: --enable-scale-out",
+            ": vllm: error: unrecognized arguments: --enable-scale-out. turnbridge needs vLLM 0.30 or later.",
+        ),
         ("no reason", ": no reason"),
         ("", ""),
     ],

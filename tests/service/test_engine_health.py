@@ -46,6 +46,14 @@ async def test_an_engine_with_another_vocabulary_is_never_used(tmp_path):
         assert not engine.exchanges
 
 
+async def test_a_vllm_that_is_too_old_is_named_as_the_cause(engine, tmp_path):
+    engine.options.shape = "0.29"
+    async with service(engine.url, tmp_path, ready=False) as api:
+        await until_unready(api, "vLLM 0.29.0")
+        with refused(503, "engine_unavailable", match="needs vLLM 0.30 or later"):
+            await api.turn(await api.create(), None, "Hi")
+
+
 async def test_the_engine_has_its_own_key(engine, tmp_path):
     engine.options.api_key = "engine-key"
     async with service(engine.url, tmp_path, ready=False, api_key="engine-key") as api:

@@ -31,6 +31,7 @@ _PAYLOAD = re.compile(
 )
 _DECODER_FAILURES = {"audio": "Error opening <_io.BytesIO", "video": "division by zero"}
 """vLLM answers 500 to an audio file with a broken header, and under some models to a video of one frame."""
+NEEDS_NEWER = "turnbridge needs vLLM 0.30 or later."
 _ADVICE = {
     401: "Set engine_api_key to the engine's key.",
     403: "Start vLLM with --enable-scale-out.",

@@ -22,7 +22,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from turnbridge.engine.errors import without_media
+from turnbridge.engine.errors import NEEDS_NEWER, without_media
 from turnbridge.errors import StartupError
 from turnbridge.settings import Settings
 
@@ -231,6 +231,8 @@ def _describe_exit(status: int, output: Iterable[_Line]) -> str:
         return f"vLLM was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
     since = time.monotonic() - _CAUSE_SECONDS
     cause = " ".join(line.text.strip() for line in _cause([line for line in output if line.time > since]))
+    if re.search("unrecognized arguments:.* --enable-scale-out", cause):
+        cause += f". {NEEDS_NEWER}"
     return f"vLLM exited with status {status}" + (f": {cause}" if cause else "")
 
 

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from turnbridge.engine.client import EngineHttp
+from turnbridge.engine.errors import NEEDS_NEWER
 from turnbridge.engine.protocol import (
     GENERATE,
     ONE_TOKEN,
@@ -46,6 +47,10 @@ class _Tokenized(Struct):
     tokens: list[int]
 
 
+class _Version(Struct):
+    version: str
+
+
 class _WeightInfo(Struct):
     weight_version: str
 
@@ -64,9 +69,15 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None) -> 
     if model is None or not model.max_model_len:
         raise EngineError("The engine's /v1/models lists no model with a max_model_len.")
     await _check_vocabulary(http, renderer, model.id)
-    chunk = await one_token(http, renderer, model.id)
+    try:
+        chunk = await one_token(http, renderer, model.id)
+    except (Refusal, EngineError):
+        await _raise_if_too_old(http)
+        raise
     if chunk.finish_reason == "abort":
         raise Refusal(503, "the request was aborted")
+    if chunk.prompt is None:
+        await _raise_if_too_old(http)
     if not chunk.logprobs:
         raise EngineError("The engine sent no token when asked for one.")
     metrics = await _read_metrics(http)
@@ -100,6 +111,18 @@ async def read_version(http: EngineHttp) -> str:
 async def one_token(http: EngineHttp, renderer: Renderer, model: str, sampling: Sampling = ONE_TOKEN) -> Chunk:
     request = GenerateRequest(token_ids=renderer.encode(_TEXT[-32:]), sampling=sampling)
     return read_chunk(await http.fetch(GENERATE, write_request(request, {}, {"model": model})), request)
+
+
+async def _raise_if_too_old(http: EngineHttp) -> None:
+    """Asked only to explain a failure, since a patched or self-built vLLM can work whatever its number says."""
+    try:
+        version = _read(await http.fetch("/version"), _Version, "/version").version
+    except (Refusal, EngineError):
+        return
+    if (minor := re.match(r"0\.(\d+)\.\d", version)) and int(minor[1]) < 30:
+        raise EngineError(
+            f"The engine is vLLM {version}, whose token route does not return the prompt that it ran. {NEEDS_NEWER}"
+        )
 
 
 async def _find_stop_limit(http: EngineHttp, renderer: Renderer, model: str) -> int | None:

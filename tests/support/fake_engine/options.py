@@ -9,7 +9,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     """How the fake behaves. Each is read on every request, so a test may change it between turns."""
 
     # Which server to answer as. An old prime-rl ignores `content_parts`.
-    shape: Literal["stock", "0.32", "rust", "prime-rl", "old-prime-rl"] = "stock"
+    shape: Literal["stock", "0.29", "0.32", "rust", "prime-rl", "old-prime-rl"] = "stock"
     served_model_name: str | None = None
     adapters: list[str] = []
     api_key: str | None = None

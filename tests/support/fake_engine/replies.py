@@ -53,7 +53,7 @@ class ReplyWriter:
         return {"prompt_tokens": prompt, "total_tokens": prompt + completion, "completion_tokens": completion}
 
     def _prompt_fields(self):
-        if not self._exchange.request.get("return_token_ids"):
+        if not self._exchange.request.get("return_token_ids") or self._options.shape == "0.29":
             return {}
         ranges = {}
         for item in sorted(self._exchange.media, key=lambda item: item.modality):  # not in prompt order

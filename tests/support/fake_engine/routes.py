@@ -76,7 +76,8 @@ class Routes:
         return web.Response()
 
     async def _version(self, request):
-        return json_response({"version": "0.32.0" if self._engine.options.shape == "0.32" else "0.36.0"})
+        shape = self._engine.options.shape
+        return json_response({"version": f"{shape}.0" if shape.startswith("0.") else "0.36.0"})
 
     async def _models(self, request):
         name, options = self._engine.model_name, self._engine.options
