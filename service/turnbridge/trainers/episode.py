@@ -1,10 +1,14 @@
 """The one function that a user writes for any trainer, and how a plug-in runs it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, SupportsFloat
 
-from turnbridge.client import AsyncClient, AsyncRollout, BridgeError, Sample
+from turnbridge.client import AsyncClient, AsyncRollout, Sample
+
+CLEAN_UP_SECONDS = 30
+"""A service that is down must not hold up the error that says so."""
 
 Row = Mapping[str, Any]
 """One row of the trainer's dataset, with all its columns."""
@@ -29,13 +33,27 @@ async def play(
 ) -> list[Sample]:
     """Run the episode in a new rollout with these options, and return one sample for each branch.
 
-    The rollout is deleted, also when the episode raises or is cancelled. With `keep` it is only finished.
+    An episode that calls `rollout.finish(failed=True)` has no samples. The rollout is deleted, also when the episode
+    raises or is cancelled. With `keep` it stays, and is then marked as failed.
     """
-    rollout = await client.create(**options)
+    creating, is_whole = asyncio.create_task(client.create(**options)), False
     try:
-        await rollout.finish(await episode(rollout, row))
-        return await rollout.samples(messages=messages, routed_experts=routed_experts)
+        rollout = await asyncio.shield(creating)  # cancelled halfway, it would leave a rollout whose id nobody has
+        summary = await rollout.finish(await episode(rollout, row))
+        is_whole = True
+        return [] if summary.failed else await rollout.samples(messages=messages, routed_experts=routed_experts)
     finally:
-        # A failure here must not hide the episode's own error, or lose its samples.
-        with suppress(BridgeError):
-            await (rollout.finish() if keep else rollout.delete())
+        if not (keep and is_whole):
+            cleaning = asyncio.create_task(_clean_up(creating, keep))
+            try:
+                await asyncio.shield(cleaning)
+            finally:
+                await cleaning  # also if this task was cancelled meanwhile
+
+
+async def _clean_up(creating: Awaitable[AsyncRollout], keep: bool) -> None:
+    """A failure here must not hide the episode's own error, or lose its samples."""
+    with suppress(Exception):
+        async with asyncio.timeout(CLEAN_UP_SECONDS):
+            rollout = await creating
+            await (rollout.finish(failed=True) if keep else rollout.delete())
