@@ -180,7 +180,8 @@ def test_slime(played):
 
 
 def test_trl(played):
-    fields, split = played.sample.to_trl(), played.split
+    with pytest.warns(FormatWarning, match="without its images, routing, sampling mask, weight versions"):
+        fields, split = played.sample.to_trl(), played.split
     assert played.has_the_images(fields.pop("images"))
     assert fields == {
         "prompt_ids": played.ids[:split],

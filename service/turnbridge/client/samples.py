@@ -153,8 +153,16 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
         return fields
 
     def to_trl(self) -> Json:
-        """One row of what a `rollout_func` of TRL's `GRPOTrainer` returns."""
+        """One row of what a `rollout_func` of TRL's `GRPOTrainer` returns. `EpisodeTrainer` needs none of this."""
         self._require_only("TRL", "image")
+        unread = {
+            "images": self.media,
+            "routing": self.routed_experts,
+            "sampling mask": self.sampling_mask,
+            "weight versions": any(span.version != _FIRST_WEIGHTS for span in self.weight_versions),
+        }
+        if names := [name for name, value in unread.items() if value]:
+            _warn(f"GRPOTrainer trains on a rollout_func's row without its {', '.join(names)}. See docs/trl.md.")
         split = self.prompt_length
         return {
             "prompt_ids": self.token_ids[:split].tolist(),
