@@ -265,6 +265,10 @@ class Loop(EpisodeLoop):
     keep_rollouts = True
 
 
+def described(ids, mask, logprobs, score):
+    return [ids.tolist(), mask.astype(int).tolist(), logprobs[mask == 1].astype("f4").tolist(), score]
+
+
 def async_loop():
     """The worker and its process are TRL's own. This function takes the trainer's part."""
     client.set_policy("base", path=MODEL)
@@ -299,13 +303,8 @@ def async_loop():
         name = next(sample.group for sample in samples if sample.group.endswith(f"-{group_id}"))
         stored = [sample for sample in samples if sample.group == name]
         return {
-            "rows": sorted(
-                [r.input_ids.tolist(), r.completion_mask.tolist(), r.old_log_probs.tolist(), r.advantage] for r in own
-            ),
-            "samples": sorted(
-                [s.token_ids.tolist(), s.mask.astype(int).tolist(), s.logprobs.astype("f4").tolist(), s.reward]
-                for s in stored
-            ),
+            "rows": sorted(described(r.input_ids, r.completion_mask, r.old_log_probs, r.advantage) for r in own),
+            "samples": sorted(described(s.token_ids, s.mask, s.logprobs, s.reward) for s in stored),
             "best": sorted(r.sampler_ids[r.completion_mask == 1].tolist() for r in own),
             "best_stored": sorted(s.top_logprobs.ids[s.mask[s.sampled]].tolist() for s in stored),
             "versions": sorted({span.version for sample in stored for span in sample.weight_versions}),
