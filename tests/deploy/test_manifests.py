@@ -8,6 +8,7 @@ from importlib.resources import files
 
 import kubernetes_validate
 import pytest
+from packaging.requirements import Requirement
 
 from tests.deploy.commands import Stage, pod_of, settings_of
 from tests.deploy.fleet import DEPLOY, run
@@ -115,7 +116,9 @@ def test_every_engine_can_read_the_trainers_checkpoints(manifests, tmp_path):
 
 def test_the_images_have_the_projects_versions(manifests):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert Stage("vllm").image.endswith(":v" + project["optional-dependencies"]["vllm"][0].partition("==")[2])
+    vllm = Stage("vllm").image.rpartition(":v")[2]
+    assert vllm in Requirement(project["optional-dependencies"]["vllm"][0]).specifier
+    assert f"\nVLLM_VERSION={vllm}\n" in (ROOT / "scripts/build-engine").read_text()  # the one that the tests run
     pod = pod_of(manifests)["spec"]
     assert {each["image"].partition(":")[2] for each in pod["containers"] + pod["initContainers"]} == {
         project["version"]
