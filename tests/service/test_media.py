@@ -197,6 +197,8 @@ async def test_a_video_that_the_engine_fails_on_is_named(api, engine):
         ("CUDA out of memory", 502, "engine_error"),
         ("Internal server error", 502, "engine_error"),
         ("Error opening <_io.BytesIO object>: Error in WAV/W64/RF64 file.", 400, "invalid_media"),
+        ("Error : flac decoder lost sync.", 400, "invalid_media"),
+        ("Internal psf_fseek() failed.", 400, "invalid_media"),
     ],
 )
 async def test_only_a_decoders_failure_is_blamed_on_the_media(tmp_path, message, status, code):

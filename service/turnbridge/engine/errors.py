@@ -29,8 +29,11 @@ _SAMPLING = re.compile(
 _PAYLOAD = re.compile(
     r"\bb(['\"]).{64,}?(?:(?<!\\)\1|\Z)|[A-Za-z0-9+/=]{128,}|(?:\\x[0-9a-f]{2}\S{0,8}){4,}", re.DOTALL
 )
-_DECODER_FAILURES = {"audio": "Error opening <_io.BytesIO", "video": "division by zero"}
-"""vLLM answers 500 to an audio file with a broken header, and under some models to a video of one frame."""
+_DECODER_FAILURES = {
+    "audio": re.compile(r"Error opening <_io\.BytesIO|flac decoder|psf_fseek"),
+    "video": re.compile("division by zero"),
+}
+"""vLLM answers 500 to audio that libsndfile cannot open or read, and under some models to a video of one frame."""
 NEEDS_NEWER = "turnbridge needs vLLM 0.30 or later."
 _ADVICE = {
     401: "Set engine_api_key to the engine's key.",
@@ -73,7 +76,7 @@ def caller_error(error: Refusal, new_media: Sequence[Attachment], adapter: str |
         return _bad_request(error, new_media)
     if error.status == 500:
         suspects = [
-            item for item in new_media if (sign := _DECODER_FAILURES.get(item.modality)) and sign in error.message
+            item for item in new_media if (sign := _DECODER_FAILURES.get(item.modality)) and sign.search(error.message)
         ]
         if suspects:
             return _bad_media(error, suspects)
