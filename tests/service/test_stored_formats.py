@@ -123,7 +123,7 @@ async def write_folder():
     folder = STORED / str(FORMAT_VERSION)
     folder.mkdir(parents=True)
     async with (
-        FakeEngine(QWEN, routing=Routing(3, 2, 8), sampling_masks=True) as engine,
+        FakeEngine(QWEN, served_model_name="tiny", routing=Routing(3, 2, 8), sampling_masks=True) as engine,
         service(engine.url, folder) as api,
     ):
         rollout = await api.create(tools=[WEATHER], sampling={"top_k": 5, "seed": 1}, metadata={"task": 7}, group="g")
