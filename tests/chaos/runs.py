@@ -18,10 +18,11 @@ async def chaos(folder, seed, num_rounds, num_turns):
     async with rig(folder, rng, reply_tokens=12, token_delay=0.03, tokens_per_chunk=3) as stage:
         for _ in range(num_rounds):
             workers = [Worker(stage.api, rng.random(), retries) for _ in range(NUM_ROLLOUTS)]
+            permits = asyncio.Semaphore(NUM_ROLLOUTS)
             async with asyncio.timeout(900), asyncio.TaskGroup() as group:
-                group.create_task(_strike(stage, workers, NUM_ROLLOUTS * num_turns, totals))
+                group.create_task(_strike(stage, workers, NUM_ROLLOUTS * num_turns, permits, totals))
                 for worker in workers:
-                    group.create_task(worker.play(num_turns))
+                    group.create_task(worker.play(num_turns, permits))
             record = stage.take_record()
             for worker in workers:
                 totals["replies across weight versions"] += await worker.verify(record)
@@ -31,13 +32,18 @@ async def chaos(folder, seed, num_rounds, num_turns):
     return {**totals, "faults": dict(stage.faults), "retries by callers": dict(retries)}
 
 
-async def _strike(stage, workers, num_turns, totals):
-    """Faults are spread by progress rather than time, so that all strike under load on any machine."""
+async def _strike(stage, workers, num_turns, permits, totals):
+    """Turns are let through a share for each fault, so that all strike under load however long one of them lasts."""
+    share = (num_turns - NUM_ROLLOUTS) // (len(FAULTS) + 1)
     for number, fault in enumerate(stage.rng.sample(FAULTS, len(FAULTS)), 1):
-        while sum(len(worker.acknowledged) for worker in workers) < num_turns * number / (len(FAULTS) + 4):
+        for _ in range(share):
+            permits.release()
+        while sum(len(worker.acknowledged) for worker in workers) < share * number:
             await asyncio.sleep(0.02)
         totals["faults under load"] += sum(len(worker.acknowledged) for worker in workers) < num_turns
         await stage.suffer(fault)
+    for _ in range(num_turns):
+        permits.release()
 
 
 async def _delete_everything(stage):

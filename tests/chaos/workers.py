@@ -35,10 +35,13 @@ class Worker:
                 self._retries["connection"] += 1
             await asyncio.sleep(random.uniform(0.3, 1.5))
 
-    async def play(self, num_turns):
+    async def play(self, num_turns, permits=None):
+        """With the semaphore `permits`, each turn waits for one and keeps it."""
         rng, api, parent = self._rng, self._api, None
         self.rollout = await self._until_done(api.create)
         for number in range(num_turns):
+            if permits:
+                await permits.acquire()
             if self.acknowledged and rng.random() < 0.2:
                 parent = rng.choice(list(self.acknowledged))
             picture = rng.choice([*SHARED_IMAGES[:: rng.randrange(1, 9)], None]) or image_part(

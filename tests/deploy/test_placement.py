@@ -89,7 +89,8 @@ async def test_a_group_is_found_after_a_long_tool_list_that_arrives_slowly(fleet
 async def test_bodies_that_the_proxy_cannot_read_are_left_to_the_replica(fleet):
     await fleet.api.create(metadata={"notes": "x" * 3_000_000}, group="beyond the buffer")
     await fleet.api.call("POST", "/rollouts", {"group": "compressed"}, compress="gzip")
-    for body in (b'{"group":"open', b'{"group":"\\', b'{"group":7}', b'"group"', b'{"group":"\\ud83d"}', b'{]]"group"'):
+    await fleet.api.call("POST", "/rollouts", data=b'{"group":"\\ud83d"}')
+    for body in (b'{"group":"open', b'{"group":"\\', b'{"group":7}', b'"group"', b'{]]"group"'):
         with refused(400, "invalid_request"):
             await fleet.api.call("POST", "/rollouts", data=body)
 

@@ -120,9 +120,7 @@ class ChildEngine:
     def _choose_address(self) -> list[str]:
         host, port = self._settings.engine_host, self._settings.engine_port
         if port is None:
-            # A socket's path has room for about 100 bytes. mkdtemp lets only this user in.
-            parent = None if len(os.fsencode(tempfile.gettempdir())) < 64 else "/tmp"
-            self._folder = tempfile.mkdtemp(prefix="turnbridge-", dir=parent)
+            self._folder = tempfile.mkdtemp(prefix="turnbridge-", dir=_socket_folder())  # only this user may enter it
             self.url = f"unix:{self._folder}/vllm.sock"
             return ["--uds", self.url.removeprefix("unix:")]
         try:
@@ -207,9 +205,15 @@ def _routing_obstacle(arguments: list[str]) -> str | None:
     return next((switch for switch in switches if switch in arguments), None)
 
 
+def _socket_folder() -> str:
+    """A socket's path has room for about 100 bytes, and vLLM's own sockets have names of 36."""
+    return tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 64 else "/tmp"
+
+
 def _environment(settings: Settings) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TURNBRIDGE_")}
     defaults = {"VLLM_MAX_STOP_STRINGS": "1024"}  # vLLM takes 4, and harnesses send more
+    defaults["VLLM_RPC_BASE_PATH"] = _socket_folder()
     flags = _spell_plainly(settings.engine_args)
     if "--enable-lora" in flags and {"--api-server-count", "-asc", "--data-parallel-size", "-dp"}.isdisjoint(flags):
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"  # with several API servers, vLLM would refuse to start
