@@ -226,9 +226,9 @@ async def _send(request: web.Request, encoding: Encoding, batches: AsyncGenerato
 
 async def _select(rollout: Rollout, options: SampleOptions, picked: Sequence[str]) -> tuple[list[Selected], list[str]]:
     """The samples to make, and the damaged turns."""
-    _, damaged = await rollout.intact_leaves(picked)
-    chosen = select(rollout.tree, picked=picked, damaged={*damaged}, labels=options.label, abandoned=options.abandoned)
-    return chosen, damaged
+    damaged = await rollout.require_exportable(picked)
+    chosen = select(rollout.tree, picked=picked, damaged=damaged, labels=options.label, abandoned=options.abandoned)
+    return chosen, sorted(damaged)
 
 
 async def samples(request: web.Request) -> web.StreamResponse:

@@ -32,7 +32,8 @@ async def post_audit(request: web.Request) -> web.Response:
     service, query = request.app[SERVICE], read_query(request, AuditQuery)
     with service.store.open(request.match_info["id"]) as rollout:
         rollout.require_same_model()
-        leaves, _ = await rollout.intact_leaves(query.leaf)
+        damaged, nodes, picked = await rollout.require_exportable(query.leaf), rollout.tree.nodes, set(query.leaf)
+        leaves = [node for node in nodes.values() if node.id in picked] or rollout.tree.leaves(nodes.keys() - damaged)
         samples = [await _audit_branch(service, rollout, rollout.tree.path(leaf.id)) for leaf in leaves]
     return json_response(to_json(Audit(rollout.id, samples)))
 

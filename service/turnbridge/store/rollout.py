@@ -178,15 +178,13 @@ class Rollout:
         self.require_exists()
         return damaged
 
-    async def intact_leaves(self, picked: Sequence[str]) -> tuple[list[Node], list[str]]:
-        """The turns to make samples of, oldest first: those `picked`, or else all leaves. Then the damaged turns."""
+    async def require_exportable(self, picked: Sequence[str]) -> frozenset[str]:
+        """The damaged turns. It raises if one of those `picked` is among them, or if they leave no sample at all."""
         wanted = {self.tree.get(turn_id, "leaf").id for turn_id in picked}
         damaged = await self.damaged_turns(with_media=True)
-        nodes = self.tree.nodes
-        leaves = [node for node in nodes.values() if node.id in wanted] or self.tree.leaves(nodes.keys() - damaged)
-        if wanted & damaged or (damaged and not leaves):
+        if wanted & damaged or (damaged and not wanted and not self.tree.leaves(self.tree.nodes.keys() - damaged)):
             raise Damaged(f"The stored turns or media of rollout {self.id} are damaged.", "leaf" if wanted else None)
-        return leaves, sorted(damaged)
+        return damaged
 
     def _find_damage(self, nodes: list[StoredNode]) -> frozenset[str]:
         parts = self._files.read(self.id, (extent for node in nodes for extent in (node.record, node.routing)))
