@@ -10,7 +10,16 @@ from turnbridge.rollout.records import PlacedMedia, TurnRecord, TurnTokens, join
 from turnbridge.wire.arrays import Bytes
 from turnbridge.wire.messages import AssistantMessage, ChatMessage, Function, MediaUrl, Part, ToolCall
 from turnbridge.wire.rollouts import RolloutOptions, TurnSummary
-from turnbridge.wire.tokens import MediaSpan, PromptTokensDetails, SamplingMask, TopLogprobs, Turn, TurnSpan, Usage
+from turnbridge.wire.tokens import (
+    RULED_OUT,
+    MediaSpan,
+    PromptTokensDetails,
+    SamplingMask,
+    TopLogprobs,
+    Turn,
+    TurnSpan,
+    Usage,
+)
 
 
 def is_trainable(record: TurnRecord, options: RolloutOptions) -> bool:
@@ -59,7 +68,7 @@ def _top_logprobs(spans: Sequence[TurnTokens]) -> TopLogprobs:
     """A turn that kept fewer than another is filled up with the id -1."""
     widths = [len(span.top_logprobs[0]) // 4 // span.num_sampled if span.top_logprobs else 0 for span in spans]
     shape, at = (sum(span.num_sampled for span in spans), max(widths)), 0
-    ids, logprobs = np.full(shape, -1, np.int32), np.full(shape, -9999, np.float32)
+    ids, logprobs = np.full(shape, -1, np.int32), np.full(shape, RULED_OUT, np.float32)
     for span, width in zip(spans, widths, strict=True):
         for rows, data in zip((ids, logprobs), span.top_logprobs or (), strict=False):
             rows[at : at + span.num_sampled, :width] = np.frombuffer(data, rows.dtype).reshape(-1, width)

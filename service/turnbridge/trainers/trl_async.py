@@ -15,10 +15,9 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, Rollout, TurnRecord
 from turnbridge.client import AsyncClient, BridgeError, Sample
 from turnbridge.trainers.episode import Episode, Row, play
 from turnbridge.trainers.trl_rollouts import NO_PROMPT, Branch, Options, branches_of, completion_of, rollout_options
+from turnbridge.wire.tokens import RULED_OUT
 
 _POLL_SECONDS = 0.02
-_RULED_OUT = -9999
-"""The logprob that vLLM gives a token that could not be sampled."""
 
 
 class EpisodeLoop(AsyncRolloutLoop):  # type: ignore[misc]
@@ -123,7 +122,7 @@ def _best_tokens(sample: Sample, start: int) -> dict[str, Any]:
     """A sample has a row for each sampled token. TRL takes one for every token, padded with -1 and -inf."""
     if (top := sample.top_logprobs) is None:
         return {}
-    shape, is_real = (len(sample.token_ids), top.ids.shape[1]), (top.ids >= 0) & (top.logprobs > _RULED_OUT)
+    shape, is_real = (len(sample.token_ids), top.ids.shape[1]), (top.ids >= 0) & (top.logprobs > RULED_OUT)
     ids, logprobs = np.full(shape, -1, np.int64), np.full(shape, -np.inf, np.float32)
     ids[sample.sampled] = np.where(is_real, top.ids, -1)
     logprobs[sample.sampled] = np.where(is_real, top.logprobs, -np.inf)

@@ -34,6 +34,9 @@ ForkReason = Literal[
     "media_window",
 ]
 
+RULED_OUT = -9999
+"""In `top_logprobs`, the logprob of a token that could not be sampled."""
+
 
 class MediaSpan(Struct, frozen=True, omit_defaults=True):
     """The expanded tokens of one media item. `hash` is the SHA-256 of the file, and `url` its data URL."""
