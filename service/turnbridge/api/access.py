@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from turnbridge.concurrency import Pacer
-from turnbridge.errors import Overloaded, Unauthorized
+from turnbridge.errors import Overloaded, TooLarge, Unauthorized
 from turnbridge.service import Service
 from turnbridge.settings import Settings
 
@@ -91,13 +91,26 @@ class _Pool:
 
 
 class Ticket:
-    """The bytes that one admitted request holds."""
+    """The places and bytes that one admitted request holds."""
 
     def __init__(self, pools: list[_Pool]) -> None:
+        self.num_places = 0
         self.num_bytes = 0
         self.keyed_turns: list[asyncio.Task[None]] = []
         """They run on if the request ends first."""
         self._pools = pools
+
+    def count_turns(self, n: int) -> None:
+        """A request for `n` siblings counts as `n` requests."""
+        most = min(pool.max_requests for pool in self._pools)
+        if n > most:
+            raise TooLarge(f"This caller may have {most} turns in flight (max_requests).", "n")
+        more = n - self.num_places
+        if any(pool.num_requests + more > pool.max_requests for pool in self._pools):
+            raise Overloaded("Too many requests are in flight (max_requests).")
+        self.num_places = n
+        for pool in self._pools:
+            pool.num_requests += more
 
     def grow_to(self, num_bytes: int) -> None:
         more = num_bytes - self.num_bytes
@@ -128,22 +141,18 @@ class Admission:
     @contextmanager
     def admit(self, sandboxed_in: str | None) -> Iterator[Ticket]:
         pools = [self.all] if sandboxed_in is None else [self.all, self._shares.get(sandboxed_in) or self._new_share()]
-        if any(pool.num_requests >= pool.max_requests for pool in pools):
-            raise Overloaded("Too many requests are in flight (max_requests).")
+        ticket = Ticket(pools)
+        ticket.count_turns(1)
         if sandboxed_in is not None:
             self._shares[sandboxed_in] = pools[1]
-        for pool in pools:
-            pool.num_requests += 1
         self.is_idle.clear()
-        ticket = Ticket(pools)
         try:
             yield ticket
         finally:
             for task in ticket.keyed_turns:
                 if not task.done() and task not in self._orphans:
                     self._adopt(task, ticket.num_bytes, pools, sandboxed_in)
-            for pool in pools:
-                pool.num_requests -= 1
+            ticket.count_turns(0)
             self._release(ticket, sandboxed_in)
             if not self.all.num_requests:
                 self.is_idle.set()
