@@ -97,6 +97,21 @@ async def test_a_busy_engine_is_probed_once_however_long_its_queue(tmp_path, mon
         assert engine.num_probes == 1
 
 
+async def test_every_probe_is_a_whole_chat_prompt(tmp_path, monkeypatch):
+    generate, prompts = Routes._generate, []
+
+    async def recording(self, request):
+        prompts.append(engine.checkpoint.tokenizer.decode((await request.json())["token_ids"], False))
+        return await generate(self, request)
+
+    monkeypatch.setattr(Routes, "_generate", recording)
+    async with FakeEngine(QWEN) as engine, service(engine.url, tmp_path):
+        assert prompts
+        for prompt in prompts:
+            assert prompt.startswith("<|im_start|>user\n")
+            assert prompt.endswith("<|im_end|>\n<|im_start|>assistant\n")
+
+
 @pytest.mark.parametrize("how", ["turn", "streamed_turn"])
 async def test_the_500s_of_a_dead_engine_core_are_not_blamed_on_the_turn(tmp_path, monkeypatch, how):
     """vLLM's frontend outlives its core for a while. It answers 500 to each request, and 503 to /health."""

@@ -1,4 +1,7 @@
-"""Finds out what an engine serves and which flags it runs with, by asking it."""
+"""Finds out what an engine serves and which flags it runs with, by asking it.
+
+Every prompt is a whole chat prompt from the model's template. Bare text would kill the talker of a vllm-omni engine.
+"""
 
 import re
 from typing import TypeVar
@@ -6,6 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, structs
 
+from turnbridge.chat import Message, Setup
 from turnbridge.engine.client import EngineHttp
 from turnbridge.engine.errors import NEEDS_NEWER
 from turnbridge.engine.protocol import (
@@ -25,7 +29,8 @@ from turnbridge.wire.sampling import Sampling
 
 T = TypeVar("T")
 
-# Many scripts, so that two vocabularies differ on it, and no sense, so that no model is sure of the next token.
+_GREETING = Message("user", ("Hello.",))
+# Many scripts, so that two vocabularies differ on it.
 _TEXT = "Vocabulary: naïve façade, 中文分词, русский, العربية 🙂\n\tdef f(x): return x**20471  # zebra of the"
 _RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
 _STOP_LIMIT = re.compile(r"Too many stop strings.*max number is (\d+)")
@@ -69,8 +74,10 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None) -> 
     if model is None or not model.max_model_len:
         raise EngineError("The engine's /v1/models lists no model with a max_model_len.")
     await _check_vocabulary(http, renderer, model.id)
+    # A model can be sure of its own first token, such as <think>, which would make even a raw logprob 0.
+    unlikely = structs.replace(ONE_TOKEN, allowed_token_ids=renderer.encode("zebra")[-1:])
     try:
-        chunk = await one_token(http, renderer, model.id)
+        chunk = await one_token(http, renderer, model.id, unlikely)
     except (Refusal, EngineError):
         await _raise_if_too_old(http)
         raise
@@ -109,7 +116,8 @@ async def read_version(http: EngineHttp) -> str:
 
 
 async def one_token(http: EngineHttp, renderer: Renderer, model: str, sampling: Sampling = ONE_TOKEN) -> Chunk:
-    request = GenerateRequest(token_ids=renderer.encode(_TEXT[-32:]), sampling=sampling)
+    prompt = renderer.render(Setup(), [_GREETING], None, max_tokens=2**31)
+    request = GenerateRequest(token_ids=prompt.token_ids, sampling=sampling)
     return read_chunk(await http.fetch(GENERATE, write_request(request, {}, {"model": model})), request)
 
 
