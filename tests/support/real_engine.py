@@ -17,12 +17,13 @@ import urllib.request
 import msgspec
 import pytest
 
-from tests.support.paths import ENGINE_COMMAND, MODELS
+from tests.support.paths import ENGINE, ENGINE_COMMAND, MODELS
 from turnbridge.engine import launcher
 from turnbridge.settings import Settings
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FAMILIES = ENGINE / "families"  # made by scripts/build-engine --families
 MAX_MODEL_LEN = 4096
 MAX_IMAGES = 16
 START_TIMEOUT = 900
@@ -88,6 +89,30 @@ ENGINES = {
             '--mm-processor-kwargs={"do_image_splitting":false}',
         ),
     ),
+}
+
+
+def _family(name, *flags, dtype="float32", **env):
+    return {f"{name}_engine": RealEngine(str(FAMILIES / name), ("--dtype", dtype, *flags), env=env)}
+
+
+_ROUTING, _OWN_CODE = "--enable-return-routed-experts", "--trust-remote-code"
+ENGINES |= {
+    **_family("gemma3"),
+    **_family("gemma4"),
+    **_family("gemma4_moe", _ROUTING),
+    **_family("glm4_5v", _ROUTING),
+    **_family("internvl"),
+    **_family("internvl_chat", _OWN_CODE),
+    # On the CPU, latent attention has no prefix cache, which routing needs.
+    **_family("kimi_k2", _ROUTING, _OWN_CODE, VLLM_MLA_DISABLE="1"),
+    **_family("llama4", _ROUTING),
+    **_family("mistral3"),
+    **_family("mistral_both", "--tokenizer-mode=hf", "--config-format=hf", "--load-format=safetensors"),
+    **_family("mistral_only"),
+    **_family("qwen2_5_vl"),
+    **_family("qwen3_5", dtype="bfloat16"),
+    **_family("qwen3_5_moe", _ROUTING, dtype="bfloat16"),
 }
 
 
