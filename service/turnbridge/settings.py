@@ -90,6 +90,7 @@ class Settings(BaseSettings):
     cache_bytes: ByteSize = _size("256MiB", "Memory for the token histories of recent rollouts.")
 
     max_body_bytes: ByteSize = _size("256MiB", "The largest request body, after decompression.")
+    max_text_bytes: ByteSize = _size("16MiB", "The most bytes in a request body beside its media.")
     max_json_depth: int = Field(128, ge=8, le=200, description="The deepest nesting in a request's JSON.")
     max_json_values: PositiveInt = Field(1_000_000, description="The most commas and opening brackets in a request.")
     max_messages: PositiveInt = Field(10_000, description="The most messages in a request.")
@@ -99,6 +100,7 @@ class Settings(BaseSettings):
     max_requests: PositiveInt = Field(8192, description="The most requests in flight.")
     max_bytes_in_flight: ByteSize = _size("2GiB", "The most request body bytes in flight.")
     body_timeout: PositiveFloat = Field(120, description="Seconds that a request's body may take to arrive.")
+    send_timeout: PositiveFloat = Field(60, description="Seconds that a caller may leave its reply unread.")
 
     keepalive_interval: PositiveFloat = Field(10, description="Seconds between keep-alives on a silent stream.")
     drain_timeout: NonNegativeFloat = Field(600, description="Seconds that admitted turns get to finish on SIGTERM.")

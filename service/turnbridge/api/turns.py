@@ -90,7 +90,7 @@ async def answer(
     """Runs the turns and writes their reply. By now the handler must hold no more of the body than they do."""
     service, changed = request.app[SERVICE], asyncio.Event()
     request[TICKET].shrink_to(siblings[0].size)
-    with service.turns.watch(rollout, siblings, changed) as pending:
+    with service.turns.watch(rollout, siblings, changed, is_draining=service.is_draining) as pending:
         request[TURN_ID] = pending[0].turn_id
         request[TICKET].keyed_turns = [turn.task for turn in pending if turn.key and turn.task]
         response: web.StreamResponse

@@ -33,11 +33,13 @@ class RolloutRow(Struct, frozen=True):
 
 @contextmanager
 def writing() -> Iterator[None]:
-    """Turns a full disk into the contract's error."""
+    """Turns a full or read-only disk into the contract's error."""
     try:
         yield
     except (OSError, sqlite3.OperationalError) as error:
         cause = error.errno if isinstance(error, OSError) else error.sqlite_errorname
+        if cause in (errno.EROFS, errno.EACCES, "SQLITE_READONLY"):
+            raise StorageFull("The data folder cannot be written: it is read-only.") from error
         if cause not in (errno.ENOSPC, errno.EDQUOT, "SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE"):
             raise
         raise StorageFull("The disk is full. Delete rollouts to go on.") from error

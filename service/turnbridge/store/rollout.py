@@ -285,8 +285,9 @@ class Rollout:
             with writing():
                 yield
         except Exception:
-            self._files.truncate(self.id, offset)
-            unlink_all([*published, *staged.values()])
+            with suppress(OSError):  # on a read-only disk, the next write and the next start clean up
+                self._files.truncate(self.id, offset)
+                unlink_all([*published, *staged.values()])
             raise
 
     def _add(self, node: StoredNode, branch: Branch) -> None:

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
-from turnbridge.errors import BridgeError, BudgetExceeded, IdempotencyConflict, PrefixMismatch, StorageFull
+from turnbridge.errors import BridgeError, BudgetExceeded, Draining, IdempotencyConflict, PrefixMismatch, StorageFull
 from turnbridge.history.digests import digest
 from turnbridge.logs import fields
 from turnbridge.rollout.flatten import wire_turn
@@ -44,6 +44,7 @@ class PendingTurn:
         self.delivered = False
         """A caller sets this when it has written the reply out."""
         self.is_sole = True
+        self.outlives_callers = request.key is not None
         self.cleanup = ExitStack()
 
     def publish(self, step: Prompt | TurnDelta | Turn | BridgeError) -> None:
@@ -102,7 +103,7 @@ class TurnsInFlight:
 
     @contextmanager
     def watch(
-        self, rollout: Rollout, requests: Sequence[TurnRequest], caller: asyncio.Event
+        self, rollout: Rollout, requests: Sequence[TurnRequest], caller: asyncio.Event, *, is_draining: bool = False
     ) -> Iterator[list[PendingTurn]]:
         """The turns for one HTTP request, which asks for several only with `n`. `caller` is set at each step."""
         rollout.require_exists()
@@ -118,6 +119,8 @@ class TurnsInFlight:
                     rollout.update(node, attempt=request.attempt)
                 if earlier:
                     self._metrics.turns.labels("replayed").inc()
+                elif is_draining:
+                    raise Draining("The service is shutting down.")
                 turns.append(earlier or self._start(rollout, request))
                 turns[-1].callers.add(caller)
             yield turns
@@ -126,10 +129,20 @@ class TurnsInFlight:
                 self.failed_attempts.add(rollout.id, first.fingerprint, first.attempt)
             for turn in turns:
                 turn.callers.discard(caller)
-                if turn.key is None and turn.outcome is None and turn.cancel(BridgeError("The caller left.")):
-                    self._metrics.turns.labels("cancelled").inc()
-                    log.info("turn cancelled", extra=fields(rollout=rollout.id, turn=turn.turn_id))
+                self._cancel_if_unwanted(rollout.id, turn)
                 self._forget_if_done(rollout, turn)
+
+    def give_up(self, rollout_id: str, key: str) -> None:
+        """No retry will come for this key, so its turns end as soon as no caller waits for them."""
+        for turn in self._pending.get(rollout_id, {}).values():
+            if turn.key and turn.key.partition("\n")[0] == key:  # a sibling's key has its index on a second line
+                turn.outlives_callers = False
+                self._cancel_if_unwanted(rollout_id, turn)
+
+    def _cancel_if_unwanted(self, rollout_id: str, turn: PendingTurn) -> None:
+        if not (turn.callers or turn.outlives_callers) and turn.cancel(BridgeError("The caller left.")):
+            self._metrics.turns.labels("cancelled").inc()
+            log.info("turn cancelled", extra=fields(rollout=rollout_id, turn=turn.turn_id))
 
     def tasks(self) -> list[asyncio.Task[None]]:
         return [turn.task for turns in self._pending.values() for turn in turns.values() if turn.task]
