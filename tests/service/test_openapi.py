@@ -151,6 +151,7 @@ async def test_every_route_answers_as_described(start, engine):
         for accept in ("application/json", "application/msgpack"):
             assert (await call("GET", "/samples", query=query, headers={"Accept": accept}))["samples"]
     assert (await call("GET", "/rollouts", query={"metadata.step": "3", "limit": 1}))["rollouts"]
+    assert (await call("GET", "/overview", query={"by": "metadata.step"}))["slices"]
     await call("POST", "/rollouts/{id}/audit", query={"leaf": second["id"]}, id=id)
     await call("GET", "/rollouts/{id}/outline", id=id)
     await call("GET", "/rollouts/{id}/media/{hash}", id=id, hash=first["media"][0]["hash"])

@@ -1,4 +1,4 @@
-"""Creating, listing, showing, finishing and deleting rollouts."""
+"""Creating, listing, counting, showing, finishing and deleting rollouts."""
 
 import asyncio
 from contextlib import suppress
@@ -11,6 +11,7 @@ from turnbridge.api.http import SERVICE, Doc, Route, json_response, read_json, r
 from turnbridge.errors import InvalidRequest, RolloutNotFound, StorageFull, TurnNotFound, UnsupportedContent
 from turnbridge.rollout.flatten import turn_summary
 from turnbridge.wire.arrays import to_json
+from turnbridge.wire.overview import Overview, OverviewQuery
 from turnbridge.wire.rollouts import (
     Deleted,
     Filters,
@@ -54,6 +55,10 @@ async def list_rollouts(request: web.Request) -> web.Response:
                 finished.clear()
                 page = await service.store.page(query)
     return json_response(to_json(page))
+
+
+async def overview(request: web.Request) -> web.Response:
+    return json_response(to_json(await request.app[SERVICE].store.overview(read_query(request, OverviewQuery))))
 
 
 async def show(request: web.Request) -> web.Response:
@@ -105,6 +110,9 @@ ROUTES = (
         doc=Doc("Create a rollout", RolloutCreated, 201, RolloutOptions, errors=(UnsupportedContent, StorageFull)),
     ),
     Route("GET", "/rollouts", list_rollouts, doc=Doc("List rollouts", RolloutPage, query=ListQuery)),
+    Route(
+        "GET", "/overview", overview, doc=Doc("Count and sum the rollouts that match", Overview, query=OverviewQuery)
+    ),
     Route("GET", "/rollouts/{id}", show, doc=Doc("Read a rollout and its turns, without their tokens", RolloutTree)),
     Route(
         "POST",

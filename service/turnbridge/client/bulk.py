@@ -27,6 +27,8 @@ _SORT_KEYS: dict[str, Callable[[RolloutSummary], float]] = {
     "reward_desc": lambda summary: math.inf if summary.reward is None else -summary.reward,
     "tokens": lambda summary: summary.num_tokens,
     "tokens_desc": lambda summary: -summary.num_tokens,
+    "sampled": lambda summary: summary.num_sampled,
+    "sampled_desc": lambda summary: -summary.num_sampled,
     "duration": lambda summary: (summary.finished_at or summary.updated_at) - summary.created_at,
     "duration_desc": lambda summary: summary.created_at - (summary.finished_at or summary.updated_at),
 }
@@ -38,6 +40,16 @@ class Filters(TypedDict, total=False):
     group: str | None
     finished: bool | None
     failed: bool | None
+    cut: bool | None
+    forked: bool | None
+    bad_call: bool | None
+    min_reward: float | None
+    max_reward: float | None
+    min_tokens: int | None
+    max_tokens: int | None
+    min_sampled: int | None
+    max_sampled: int | None
+    weight_version: str | None
     min_version: int | None
     metadata: Mapping[str, Any] | None
 

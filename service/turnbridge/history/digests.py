@@ -58,7 +58,7 @@ def digest_messages(
         media = [attachment.hash for attachment in message.attachments]
         if message.role == "assistant":
             calls = message.calls
-            extra = digest([media, [(call.name, _arguments(call, tools)) for call in calls]])
+            extra = digest([media, [(call.name, compared_arguments(call, tools)) for call in calls]])
             digests.append(Digest("assistant", extra, _readings(message, split)))
             continue
         answers = next((index for index, call in enumerate(calls) if call.id == message.call_id), None)
@@ -74,7 +74,7 @@ def digest_tail(messages: Iterable[Message], branch: Branch, split: SplitReasoni
     return digest_messages(messages, branch.previous.reply.calls, split, branch.setup.tools)
 
 
-def _arguments(call: Call, tools: Sequence[dict[str, Any]]) -> object:
+def compared_arguments(call: Call, tools: Sequence[dict[str, Any]]) -> object:
     """Without those that repeat the tool's own default, which harnesses fill in before they resend a call."""
     try:
         arguments = _decode_arguments(call.arguments)

@@ -18,6 +18,7 @@ from turnbridge.store.files import Files
 from turnbridge.store.index import Index
 from turnbridge.store.keys import hint_of, proof_of, read_key, write_key
 from turnbridge.store.rollout import Folder, Rollout
+from turnbridge.wire.overview import Overview, OverviewQuery
 from turnbridge.wire.rollouts import Filters, ListQuery, RolloutOptions, RolloutPage
 
 _IDLE_SECONDS = 60
@@ -106,6 +107,9 @@ class Store:
 
     async def page(self, query: ListQuery) -> RolloutPage:
         return await asyncio.to_thread(self._index.listing.page, query)
+
+    async def overview(self, query: OverviewQuery) -> Overview:
+        return await self._index.listing.overview(query)
 
     async def matching(self, filters: Filters) -> list[str]:
         """The ids, oldest first."""

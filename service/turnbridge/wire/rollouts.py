@@ -1,5 +1,6 @@
 """Requests and replies of the rollout routes."""
 
+import sys
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -13,8 +14,20 @@ from turnbridge.wire.tokens import FinishReason, Fork, MediaSpan, ToolCallError,
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 Label = Annotated[str, Meta(min_length=1, max_length=256)]
 Order = Literal[
-    "oldest", "newest", "finished", "reward", "reward_desc", "tokens", "tokens_desc", "duration", "duration_desc"
+    "oldest",
+    "newest",
+    "finished",
+    "reward",
+    "reward_desc",
+    "tokens",
+    "tokens_desc",
+    "sampled",
+    "sampled_desc",
+    "duration",
+    "duration_desc",
 ]
+Reward = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+NumTokens = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 TopCount = Annotated[int, Meta(ge=0, le=256)]
 CacheSalt = Annotated[str, Meta(max_length=128, pattern=r"^[^@/\\\x00]+$")]  # vLLM's own rule
 
@@ -109,9 +122,10 @@ class RolloutSummary(Struct, frozen=True):
     num_bad_calls: Annotated[int, doc("Turns with `tool_call_errors`.")]
 
 
-class RolloutPage(Struct, frozen=True):
+class RolloutPage(Struct, frozen=True, omit_defaults=True):
     rollouts: list[RolloutSummary]
     next: Annotated[str | None, doc("Pass it as `after` to get the next page.")]
+    cursors: Annotated[list[str], doc("If asked for: the `after` that goes on from each rollout.")] = []
 
 
 class Deleted(Struct, frozen=True):
@@ -175,6 +189,16 @@ class Filters(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     group: str | None = None
     finished: bool | None = None
     failed: bool | None = None
+    cut: Annotated[bool | None, doc("Whether any of its replies ended for `length`.")] = None
+    forked: Annotated[bool | None, doc("Whether any of its turns has a `fork`.")] = None
+    bad_call: Annotated[bool | None, doc("Whether any of its turns has `tool_call_errors`.")] = None
+    min_reward: Reward | None = None
+    max_reward: Reward | None = None
+    min_tokens: NumTokens | None = None
+    max_tokens: NumTokens | None = None
+    min_sampled: NumTokens | None = None
+    max_sampled: NumTokens | None = None
+    weight_version: Annotated[str | None, doc("Sampled by these weights, wholly or in part.")] = None
     min_version: Annotated[
         Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)] | None,
         doc("Sampled by no older weights. A version that is no whole number counts as 0."),
@@ -190,6 +214,7 @@ class ListQuery(Filters, frozen=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     after: Annotated[str, Meta(pattern=r"^([0-9]{1,18}|(inf|[-0-9.e]{1,32})_[0-9]{1,18})$")] | None = None
     order: Order = "oldest"
+    cursors: Annotated[bool, doc("Give a cursor for each rollout, to merge the lists of several replicas.")] = False
     wait: Annotated[
         float, Meta(ge=0, le=600), doc("With `order=finished`: the seconds to hold an empty page open.")
     ] = 0
