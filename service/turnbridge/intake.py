@@ -179,7 +179,7 @@ class Intake:
 
 def _check_fields(sent: ChatMessage, origin: str) -> None:
     if sent.audio:
-        raise UnsupportedContent("Speech output is not supported: vLLM returns text only.", f"{origin}.audio")
+        raise UnsupportedContent("The model does not hear its own speech: send the reply's text.", f"{origin}.audio")
     if sent.function_call:
         raise UnsupportedContent("function_call is not supported: send tool_calls.", f"{origin}.function_call")
     if sent.role == "assistant":

@@ -20,6 +20,7 @@ from turnbridge.metrics import Metrics
 from turnbridge.render import Renderer
 from turnbridge.rollout.records import ModelIdentity
 from turnbridge.settings import Settings
+from turnbridge.speech.plan import resolve_speech
 from turnbridge.store import Rollout, Store
 from turnbridge.turn.inflight import TurnsInFlight
 from turnbridge.turn.plan import check_sampling
@@ -98,6 +99,8 @@ class Service:
         await offload(TEXT_COST * len(to_json(options.setup)), self.renderer.check_setup, options.setup)
         if options.sampling:
             check_sampling(options.sampling, self.engines.info)
+        if options.speech and (engine := self.engines.info):
+            resolve_speech(options.speech, engine.talker)
         rollout_id = self.store.create(options)
         log.info("rollout created", extra=fields(rollout=rollout_id))
         return rollout_id

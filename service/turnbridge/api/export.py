@@ -17,6 +17,7 @@ from turnbridge.rollout.credit import Selected, select
 from turnbridge.rollout.flatten import chat_message, flatten, is_trainable, turn_span
 from turnbridge.rollout.records import TurnRecord, conversation, widened
 from turnbridge.rollout.tree import Node
+from turnbridge.speech.reply import read_speech
 from turnbridge.store import Rollout, Store
 from turnbridge.wire.arrays import Buffer, to_json, to_msgpack
 from turnbridge.wire.rollouts import BulkSamplesQuery, SampleOptions, SamplesQuery
@@ -68,6 +69,8 @@ class Exporter:
         trains = [record.id in selected.trained and is_trainable(record, rollout.options) for record in records]
         self.media_hashes |= {item.hash: None for record in records for item in record.tokens.media}
         url = cache(self.url) if options.media == "inline" else None
+        speech = [read_speech(record, rollout, with_wav=bool(url)) for record in records if record.speech]
+        self.media_hashes |= {each.hash: None for each in speech}
         messages = (chat_message(message, url) for message in conversation(records))
         is_raw = any(record.logprobs_mode == "raw_logprobs" for record in records)
         tokens = flatten(records, trains, url)
@@ -84,6 +87,7 @@ class Exporter:
                 turn_span(record, self._turn_rewards.get(record.id), is_trained=is_trained)
                 for record, is_trained in zip(records, trains, strict=True)
             ],
+            speech=speech,
             finish_reason=records[-1].finish_reason,
             logprobs_mode="raw_logprobs" if is_raw else "processed_logprobs",
             mm_token_type_id_map=rollout.model.media_types or _media_types(tokens),

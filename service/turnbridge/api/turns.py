@@ -47,6 +47,10 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
     sent = await read_json(request, TurnBody)
     intake, sampling = Intake(service.renderer.modalities, service.settings), sent.sampling or Sampling()
     messages = await offload(request.content.total_bytes, intake.messages, sent.messages)
+    extras = [
+        *filter(None, (sent.label, sent.continue_final_message)),
+        *([] if sent.speech is None else [[sent.speech]]),
+    ]
     return TurnRequest(
         parent=sent.parent,
         messages=messages,
@@ -56,11 +60,10 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
         stream=bool(sent.stream),
         continues=bool(sent.continue_final_message),
         label=sent.label,
+        speech=sent.speech,
         trace=trace_headers(request),
         key=key,
-        fingerprint=digest([sent.parent, messages, sampling, *filter(None, (sent.label, sent.continue_final_message))])
-        if key
-        else None,
+        fingerprint=digest([sent.parent, messages, sampling, *extras]) if key else None,
     )
 
 

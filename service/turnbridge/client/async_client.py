@@ -17,6 +17,7 @@ from turnbridge.errors import BridgeError, InvalidRequest
 from turnbridge.wire.policy import PolicyStatus
 from turnbridge.wire.rollouts import Order, RolloutCreated, RolloutSummary, RolloutTree, TurnSummary
 from turnbridge.wire.sampling import Sampling
+from turnbridge.wire.speech import SpeechOptions
 from turnbridge.wire.tokens import TurnDelta, oldest_version
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ _POLICY_RETRY = 5.0  # seconds: a trainer should hear soon of a replica that is 
 
 TurnRef = str | Turn | TurnSummary
 Leaves = TurnRef | Iterable[TurnRef] | None
+Spoken = Mapping[str, Any] | SpeechOptions | bool | None
 Labels = str | Iterable[str] | None
 
 
@@ -105,11 +107,17 @@ class AsyncRollout:
         *,
         label: str | None = None,
         continue_final_message: bool | None = None,
+        speech: Spoken = None,
         **sampling: Any,
     ) -> Turn:
         """Send the new messages and get the reply. `parent=None` starts another root."""
         request = await self._turn_request(
-            messages, parent, sampling=sampling, label=label, continue_final_message=continue_final_message
+            messages,
+            parent,
+            sampling=sampling,
+            label=label,
+            continue_final_message=continue_final_message,
+            speech=speech,
         )
         return self._went_on(await self._transport.fetch(request))
 
@@ -121,11 +129,18 @@ class AsyncRollout:
         *,
         label: str | None = None,
         continue_final_message: bool | None = None,
+        speech: Spoken = None,
         **sampling: Any,
     ) -> AsyncGenerator[TurnDelta | Turn]:
         """Like `turn`. It yields pieces of the reply as they are sampled, and last the turn."""
         request = await self._turn_request(
-            messages, parent, sampling=sampling, label=label, continue_final_message=continue_final_message, stream=True
+            messages,
+            parent,
+            sampling=sampling,
+            label=label,
+            continue_final_message=continue_final_message,
+            speech=speech,
+            stream=True,
         )
         async with aclosing(self._transport.events(request)) as events:
             async for name, data in events:

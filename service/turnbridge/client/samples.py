@@ -28,6 +28,7 @@ MediaProcessor = Callable[[dict[str, list[Any]]], Mapping[str, Any]]
 
 _FIRST_WEIGHTS = "default"
 """The version of an engine that has had no update."""
+_NO_SPEECH = "This format has no field for the talker's tokens. They are in the sample's `speech`."
 
 
 class FormatWarning(UserWarning):
@@ -88,6 +89,8 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
         self._require_only("prime-rl", "image")
         if any(span.version != _FIRST_WEIGHTS for span in self.weight_versions):
             _warn("prime-rl's TrainingSample has no field for weight versions. Drop stale samples before this call.")
+        if self.speech:
+            _warn(_NO_SPEECH)
         types, rows, kept = self.mm_token_type_ids, self.routed_experts, self.sampling_mask
         fields = {
             "token_ids": self.token_ids.tolist(),
@@ -105,6 +108,8 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
 
     def to_verl(self, *, audio: Decoder | None = None, video: Decoder | None = None) -> Json:
         """The fields of verl's `AgentLoopOutput`."""
+        if self.speech:
+            _warn(_NO_SPEECH)
         split, versions = self.prompt_length, [span.version for span in self.weight_versions]
         # verl's v1 trainer copies `reward_extra_info` from a rollout's last sample to its others, so it must be there.
         extra: Json = {"reward_extra_info": {}, "weight_versions": versions}
@@ -128,6 +133,8 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
     def to_slime(self, *, video: Decoder | None = None, process: MediaProcessor | None = None) -> Json:
         """The fields of slime's `Sample`, for its `from_dict`."""
         self._require_only("slime", "image", "video")
+        if self.speech:
+            _warn(_NO_SPEECH)
         split, media = self.prompt_length, self._decoded("to_slime", video=video)
         fields = {
             # slime averages the loss over the samples that share this number. 48 bits are exact in JSON too.
@@ -157,6 +164,7 @@ class Sample(tokens.Sample, frozen=True, kw_only=True):
         self._require_only("TRL", "image")
         unread = {
             "images": self.media,
+            "speech": self.speech,
             "routing": self.routed_experts,
             "sampling mask": self.sampling_mask,
             "weight versions": any(span.version != _FIRST_WEIGHTS for span in self.weight_versions),
@@ -225,9 +233,11 @@ class Export(Struct, frozen=True):
         samples = [sample for sample in self.samples if sample]
         for sample in samples:
             sample.media[:] = [structs.replace(item, url=item.url or self.media[item.hash]) for item in sample.media]
+            sample.speech[:] = [structs.replace(item, url=item.url or self.media[item.hash]) for item in sample.speech]
             if sample.messages:
                 sample.messages[:] = _with_attributes(sample.messages)
-        without_files = {sample.rollout for sample in samples if not all(item.url for item in sample.media)}
+        without_files = {sample.rollout for sample in samples for item in sample.media if not item.url}
+        without_files |= {sample.rollout for sample in samples for item in sample.speech if not item.url}
         losses = {
             "damaged turns": self.damaged_turns,
             "damaged rollouts": self.damaged_rollouts,

@@ -15,6 +15,7 @@ from turnbridge.settings import Settings
 from turnbridge.store import Rollout
 from turnbridge.turn.plan import Prompt
 from turnbridge.wire.sampling import RepetitionDetection, StructuredOutputs
+from turnbridge.wire.speech import SpeechOptions
 from turnbridge.wire.tokens import Turn, TurnDelta
 
 VLLM_IGNORED = frozenset(
@@ -99,6 +100,7 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
     continues: bool = False
     """Whether the last assistant message is a prefill."""
     top_logprobs: int = 0
+    speech: SpeechOptions | None = None
 
 
 class ReplyWriter(Protocol):

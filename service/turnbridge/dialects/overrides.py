@@ -64,6 +64,7 @@ def overrides(dialect: Dialect, tools: ToolSet) -> TurnRequest:
         sampling=sampling,
         stream=sent.stream,
         label=sent.model or None,
+        speech=options.speech,
         is_from_harness=True,
         constraint=ReplyConstraint(names, options.parallel, schema) if is_forced or schema is not None else None,
         is_restricted=bans_stops or not set(own.bad_words or ()).issuperset(openers),

@@ -21,6 +21,7 @@ UNREACHABLE = (502, 504)
 """A router in front of it says that it is not there."""
 
 _OVERLONG = re.compile(r"The decoder prompt \(length|maximum context length")
+_UNSPEAKABLE = "The talker cannot speak"
 _ITEM_LIMIT = re.compile(r"At most (\d+) (image|audio|video)")
 _PROCESSOR = re.compile(r"Failed to apply \w+Processor")  # it goes on to list arguments such as add_special_tokens
 _SAMPLING = re.compile(
@@ -65,7 +66,8 @@ def is_over_decode_limit(error: Refusal) -> bool:
 
 def may_want_data(error: Refusal) -> bool:
     """With its cache off, vLLM reports no miss: a part without data fails in the model's own processor, in any way."""
-    return not error.in_stream and error.status in (400, 422, 500) and not _OVERLONG.search(error.message)
+    is_explained = _OVERLONG.search(error.message) or error.message.startswith(_UNSPEAKABLE)
+    return not error.in_stream and error.status in (400, 422, 500) and not is_explained
 
 
 def caller_error(error: Refusal, new_media: Sequence[Attachment], adapter: str | None) -> BridgeError:
@@ -84,6 +86,8 @@ def caller_error(error: Refusal, new_media: Sequence[Attachment], adapter: str |
 
 
 def _bad_request(error: Refusal, new_media: Sequence[Attachment]) -> BridgeError:
+    if error.message.startswith(_UNSPEAKABLE):
+        return UnsupportedContent(_quote(error), "speech")
     if _OVERLONG.search(error.message):
         return ContextLengthExceeded(
             f"The prompt exceeds the model's maximum context length. {_quote(error)}", "messages"

@@ -15,11 +15,13 @@ from turnbridge.engine.errors import NEEDS_NEWER
 from turnbridge.engine.protocol import (
     GENERATE,
     ONE_TOKEN,
+    TALKER,
     UNNAMED,
     Chunk,
     EngineInfo,
     GenerateRequest,
     Refusal,
+    Talker,
     read_chunk,
     write_request,
 )
@@ -102,6 +104,7 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None) -> 
         routing_shape=chunk.rows.shape[1:] if chunk.rows else None,
         started_at=started_at[1].decode(errors="replace") if started_at else None,
         has_many_frontends=bool(ranks) and not started_at,  # their shared metrics describe no one process
+        talker=await _find_talker(http),
     )
     return info, version_of(chunk)
 
@@ -147,6 +150,15 @@ async def _check_vocabulary(http: EngineHttp, renderer: Renderer, model: str) ->
     body = msgspec.json.encode({"model": model, "prompt": text, "add_special_tokens": False})
     if _read(await http.fetch("/tokenize", body), _Tokenized, "/tokenize").tokens != renderer.encode(text):
         raise EngineError(f"The engine serves {model}, whose vocabulary is not this model's.")
+
+
+async def _find_talker(http: EngineHttp) -> Talker | None:
+    try:
+        return _read(await http.fetch(TALKER), Talker, TALKER)
+    except Refusal as refusal:
+        if refusal.status >= 500:
+            raise
+        return None
 
 
 async def _read_metrics(http: EngineHttp) -> bytes:

@@ -9,16 +9,20 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 import pybase64
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from turnbridge.chat import Attachment
 from turnbridge.errors import EngineError
 from turnbridge.rollout.records import PlacedMedia
 from turnbridge.wire.arrays import Buffer
-from turnbridge.wire.sampling import Int32, Sampling
+from turnbridge.wire.sampling import Int32, Positive, Sampling
+from turnbridge.wire.speech import SpeechOptions
 from turnbridge.wire.tokens import LogprobsMode, RoutedExperts, TopLogprobs, WeightVersion
 
 GENERATE = "/inference/v1/generate"
+TALKER = "/inference/v1/talker"
+"""Only the speech plug-in serves this."""
+NO_SPEECH = Raw()
 NO_SEED = -1
 UNNAMED = "default"
 """The weight version of an engine that has just started."""
@@ -39,6 +43,20 @@ _CUT_TEXT = "-"
 _ROW_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
 
 
+class Talker(Struct, frozen=True):
+    """The part of an engine that speaks replies."""
+
+    voices: Annotated[tuple[str, ...], Meta(min_length=1)]
+    """The first is the default."""
+    max_tokens: Positive
+    """For a request that gives none."""
+    stop_token_id: Int32
+    num_codebooks: Positive
+    codebook_size: Positive
+    sample_rate: Positive
+    samples_per_frame: Positive
+
+
 class EngineInfo(Struct, frozen=True):
     """What a running engine was found to do."""
 
@@ -53,12 +71,13 @@ class EngineInfo(Struct, frozen=True):
     started_at: str | None = None
     """When its process started. A server with several API processes does not say."""
     has_many_frontends: bool = False
+    talker: Talker | None = None
 
     def differences(self, other: "EngineInfo") -> list[str]:
         """Why a rollout could not move from one to the other."""
         return [
             f"{name} is {getattr(self, name)!r}, not {getattr(other, name)!r}"
-            for name in ("model", "context_length", "logprobs_mode", "routing_shape", "has_sampling_mask")
+            for name in ("model", "context_length", "logprobs_mode", "routing_shape", "has_sampling_mask", "talker")
             if getattr(self, name) != getattr(other, name)
         ]
 
@@ -78,6 +97,7 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     """The first position whose routing is wanted."""
     num_top_logprobs: int = 0
     with_prompt_logprobs: bool = False
+    speech: SpeechOptions | None = None
 
 
 class MediaRange(Struct, frozen=True, gc=False):
@@ -112,6 +132,8 @@ class Chunk(Struct, frozen=True):
     num_cached: int | None
     prompt_logprobs: list[float] | None
     top_logprobs: TopLogprobs | None = None
+    speech: Raw = NO_SPEECH
+    """As JSON, which `speech/reply.py` reads. It comes with the finish reason."""
 
 
 class EngineFailure(Exception):
@@ -197,6 +219,7 @@ class _Response(_Failure):
     prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
     mm_placeholders: dict[str, list[MediaRange]] | None = None
     usage: _Usage | None = None
+    speech: Raw = NO_SPEECH
 
 
 _decode_response = msgspec.json.Decoder(_Response).decode
@@ -226,6 +249,8 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
         params["prompt_logprobs"] = 0
     if sampling.structured_outputs:  # or an engine with --reasoning-parser applies no grammar until reasoning has ended
         fields = fields | {"reasoning_ended": True}
+    if speech := request.speech:
+        fields = fields | {"speech": {"voice": speech.voice, "sampling_params": speech.sampling}}
     parts: list[bytes] = []
     for item in request.media:
         head = b'{"type":"%s_url","uuid":"%s"' % (item.modality.encode(), (item.hash + suffix).encode())
@@ -268,6 +293,7 @@ def read_chunk(body: bytes, request: GenerateRequest) -> Chunk:
         top_logprobs=_top_logprobs(body, request.num_top_logprobs)
         if request.num_top_logprobs and choice.token_ids
         else None,
+        speech=response.speech,
     )
 
 

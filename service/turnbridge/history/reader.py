@@ -148,6 +148,8 @@ class _Reader:
         identity: list[object] = [history.chain, previous, turn.sampling, turn.constraint]
         if any(extras := [turn.continues, turn.num_top_logprobs, turn.keeps_stop_string]):
             identity += extras  # only then, so that a plain request's fingerprint is the one that format 1 stored
+        if turn.speech:
+            identity.append(turn.speech)
         return HarnessRequest(turn, dialect.options.n, identity, digest(history.ids), dialect.reply_writer(tools))
 
     def _parse(self) -> tuple[Dialect, list[Raw]] | None:

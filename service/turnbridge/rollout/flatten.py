@@ -10,6 +10,7 @@ from turnbridge.rollout.records import PlacedMedia, TurnRecord, TurnTokens, join
 from turnbridge.wire.arrays import Bytes
 from turnbridge.wire.messages import AssistantMessage, ChatMessage, Function, MediaUrl, Part, ToolCall
 from turnbridge.wire.rollouts import RolloutOptions, TurnSummary
+from turnbridge.wire.speech import Speech
 from turnbridge.wire.tokens import (
     RULED_OUT,
     MediaSpan,
@@ -88,8 +89,8 @@ def _token_types(media: list[PlacedMedia], start: int, size: int) -> Bytes:
     return types
 
 
-def wire_turn(record: TurnRecord, options: RolloutOptions) -> Turn:
-    return Turn(**flatten([record], [is_trainable(record, options)]), **_details(record))
+def wire_turn(record: TurnRecord, options: RolloutOptions, speech: Speech | None = None) -> Turn:
+    return Turn(**flatten([record], [is_trainable(record, options)]), **_details(record), speech=speech)
 
 
 def turn_summary(record: TurnRecord, reward: float | None = None, *, delivered: bool) -> TurnSummary:
@@ -100,6 +101,7 @@ def turn_summary(record: TurnRecord, reward: float | None = None, *, delivered: 
         messages=[chat_message(message) for message in record.messages],
         media=[_media_span(item) for item in record.tokens.media],
         weight_versions=record.tokens.weight_versions,
+        speech=record.speech.summary if record.speech else None,
         delivered=delivered,
     )
 

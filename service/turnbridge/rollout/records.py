@@ -9,6 +9,7 @@ from turnbridge.chat import Message, Modality, Setup, join_messages
 from turnbridge.render.types import Carry
 from turnbridge.wire.arrays import Ints
 from turnbridge.wire.sampling import Sampling
+from turnbridge.wire.speech import SpeechSummary
 from turnbridge.wire.tokens import FinishReason, Fork, LogprobsMode, RoutedExperts, ToolCallError, WeightVersion
 
 
@@ -84,6 +85,16 @@ class TurnTokens(Struct, frozen=True):
         return self.end - self.num_sampled
 
 
+ARRAYS_MIME = "application/msgpack"
+
+
+class StoredSpeech(Struct, frozen=True):
+    """Its WAV and its arrays are media files, the second of type `ARRAYS_MIME`."""
+
+    summary: SpeechSummary
+    arrays_hash: str
+
+
 class TurnRecord(Struct, frozen=True, kw_only=True):
     id: str
     parent: str | None
@@ -114,6 +125,13 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
     """The prefill and the reply, parsed as one. A tag or a call that the cut split is whole in it."""
     extends_reply: bool = False
     """Whether that message is the parent's cut reply. `messages` then holds only what the caller added to it."""
+    speech: StoredSpeech | None = None
+
+    @property
+    def file_hashes(self) -> list[str]:
+        """The media files that its sample needs."""
+        spoken = [self.speech.summary.hash, self.speech.arrays_hash] if self.speech else []
+        return [item.hash for item in self.tokens.media] + spoken
 
     @property
     def is_constrained(self) -> bool:

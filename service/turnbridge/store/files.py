@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from turnbridge.errors import StartupError
 from turnbridge.media import MIME_TYPES, MediaFile
+from turnbridge.rollout.records import ARRAYS_MIME
 from turnbridge.wire.arrays import Buffer
 
 _RESERVE_BYTES = 2**21
@@ -132,7 +133,7 @@ class Files:
                 mime, checksum, data = file.readline(64).rstrip(), file.read(16), file.read()
         except FileNotFoundError:
             return None
-        is_intact = _checksum(data) == checksum and mime.decode(errors="replace") in MIME_TYPES
+        is_intact = _checksum(data) == checksum and mime.decode(errors="replace") in (ARRAYS_MIME, *MIME_TYPES)
         return MediaFile(media_hash, mime.decode(), data) if is_intact else None
 
     def publish_media(self, staged: Path, media_hash: str) -> None:

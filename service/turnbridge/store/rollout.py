@@ -195,7 +195,7 @@ class Rollout:
             return known
         self.history_cache = HistoryCache()
         records = (self.read_records([node])[0] for node in nodes if node.id not in known)
-        holders = {record.id for record in records if any(item.hash in lost for item in record.tokens.media)}
+        holders = {record.id for record in records if not lost.isdisjoint(record.file_hashes)}
         return self._with_descendants(nodes, holders | known)
 
     def _with_descendants(self, nodes: list[StoredNode], damaged: set[str]) -> frozenset[str]:

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from msgspec import Struct
 
 from turnbridge.chat import MM_TOKEN_TYPES, Attachment
-from turnbridge.engine.protocol import Chunk, EchoedPrompt, GenerateRequest, MediaRange
+from turnbridge.engine.protocol import NO_SPEECH, Chunk, EchoedPrompt, GenerateRequest, MediaRange
 from turnbridge.errors import EngineError, EngineGlitch, PrefixMismatch
 from turnbridge.rollout.records import PlacedMedia
 from turnbridge.rollout.tree import unpack_json_run
@@ -36,6 +36,7 @@ class Generation:
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
         self.num_cached: int | None = None
+        self.speech = NO_SPEECH
         self._plan = plan
         self._resumed = resumed
 
@@ -56,7 +57,7 @@ class Generation:
             self.rows.append(chunk.rows)
         self.weight_versions = chunk.weight_versions or self.weight_versions
         if chunk.finish_reason:
-            self.finish_reason, self.stop_reason = chunk.finish_reason, chunk.stop_reason
+            self.finish_reason, self.stop_reason, self.speech = chunk.finish_reason, chunk.stop_reason, chunk.speech
         if chunk.num_cached is not None:
             self.num_cached = chunk.num_cached
 

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Literal
 
 import numpy as np
-from msgspec import structs
+from msgspec import Raw, structs
 
 from turnbridge.engine.protocol import GenerateRequest
 from turnbridge.errors import EngineError
@@ -42,6 +42,10 @@ class Completion:
         return self._generations[0].num_cached
 
     @property
+    def speech(self) -> Raw:
+        return self._generations[-1].speech
+
+    @property
     def is_measuring(self) -> bool:
         """Only the engine knows how many tokens new media takes. Under a token budget, one token is sampled first."""
         return self._tail is None and self.plan.budget is not None
@@ -68,6 +72,7 @@ class Completion:
             ),
             num_top_logprobs=plan.num_top_logprobs,
             first_row=first_row if first_row or plan.engine.has_routing else None,
+            speech=None if self.is_measuring else plan.speech,
         )
         return Generation(plan, request, done)
 
@@ -86,7 +91,8 @@ class Completion:
         self.token_ids = self.token_ids + generation.token_ids
         if len({self.plan.branch.row_shape, *(piece.shape[1:] for piece in self._rows())} - {None}) > 1:
             raise EngineError("The engine's routing rows have another shape than those already held.")
-        self._finish_if_ended(generation)
+        if not (self.plan.speech and generation.finish_reason == "abort"):  # its text may be whole, but not its speech
+            self._finish_if_ended(generation)
         if not (self.finish_reason or self.plan.can_resume):
             self._generations, self.token_ids = [], []
             self.restarts += 1

@@ -16,6 +16,7 @@ from turnbridge.history.digests import digest
 from turnbridge.logs import fields
 from turnbridge.rollout.flatten import wire_turn
 from turnbridge.rollout.tree import Node
+from turnbridge.speech.reply import read_speech
 from turnbridge.store import Rollout, Store
 from turnbridge.turn.plan import Prompt, TurnRequest
 from turnbridge.turn.run import Context, TurnRun
@@ -188,7 +189,8 @@ class TurnsInFlight:
     async def _read_back(self, rollout: Rollout, node: Node) -> AsyncGenerator[Prompt | Turn]:
         (record,) = await rollout.records([node], with_routing=True)
         history = (await rollout.branch(node.parent)).expanded if node.parent else b""
-        turn, model = wire_turn(record, rollout.options), record.adapter or record.model
+        speech = await asyncio.to_thread(read_speech, record, rollout) if record.speech else None
+        turn, model = wire_turn(record, rollout.options, speech), record.adapter or record.model
         tail = turn.token_ids[: -record.tokens.num_sampled].tolist()
         yield Prompt(model or self._context.settings.model, history, tail, record.tokens.first_sampled)
         yield turn

@@ -16,6 +16,7 @@ from turnbridge.rollout.tree import Branch, Digest, Rebuilt
 from turnbridge.wire.arrays import Buffer
 from turnbridge.wire.rollouts import RolloutOptions
 from turnbridge.wire.sampling import Sampling
+from turnbridge.wire.speech import SpeechOptions
 from turnbridge.wire.tokens import Fork
 
 _GRAMMARS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
@@ -46,6 +47,8 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     """Overrides the rollout's, key by key."""
     stream: bool = False
     label: str | None = None
+    speech: SpeechOptions | bool | None = None
+    """Overrides the rollout's, key by key. False silences it."""
     continues: bool = False
     """Whether the reply continues the last assistant message."""
     prefill: Message | None = None
@@ -120,6 +123,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     bans_phrases: bool = False
     """Whether any of `bad_words` is more than one token."""
     num_top_logprobs: int = 0
+    speech: SpeechOptions | None = None
 
     def max_tokens(self, num_prompt: int) -> int:
         """How long a reply may be after this many expanded tokens."""
@@ -151,6 +155,7 @@ class Plan(Struct, frozen=True, kw_only=True):
             or sampling.repetition_detection
             or sampling.thinking_token_budget is not None
             or self.bans_phrases
+            or self.speech  # the talker speaks only what is sampled in the same call
         )
 
 

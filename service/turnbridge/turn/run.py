@@ -27,6 +27,8 @@ from turnbridge.rollout.flatten import wire_turn
 from turnbridge.rollout.records import TurnRecord
 from turnbridge.rollout.tree import Branch, Node
 from turnbridge.settings import Settings
+from turnbridge.speech.plan import plan_speech
+from turnbridge.speech.reply import checked_speech, wire_speech
 from turnbridge.store import Rollout
 from turnbridge.turn.checks import Generation
 from turnbridge.turn.completion import Completion
@@ -100,19 +102,24 @@ class TurnRun:
             if request.stream and (rest.reasoning_content or rest.content):
                 yield rest
 
-            record = self._record(completion, reply)
+            record, spoken = self._record(completion, reply), list[MediaFile]()
+            if plan.speech:
+                sent = completion.speech
+                speech, spoken = await offload(len(sent), checked_speech, sent, plan.speech, plan.engine.talker)
+                record = structs.replace(record, speech=speech)
             node = self._node(record, plan.branch, position)
             async with rollout.lock:
                 self.is_storing = True
-                await rollout.append(node, record, list(request.files.values()), plan.branch)
+                await rollout.append(node, record, [*request.files.values(), *spoken], plan.branch)
         self._report(record)
-        yield wire_turn(record, rollout.options)
+        yield wire_turn(record, rollout.options, wire_speech(record, *spoken) if spoken else None)
 
     async def count_prompt(self) -> int:
         """The expanded tokens that the prompt would have. Measuring new media takes one engine call."""
         await self._prepare()
         with closing(self._calls):
-            plan = structs.replace(await self._plan(b""), sampling=ONE_TOKEN, budget=None, bans_phrases=False)
+            plan = await self._plan(b"")
+            plan = structs.replace(plan, sampling=ONE_TOKEN, budget=None, bans_phrases=False, speech=None)
             if not plan.tail.placeholders:
                 return plan.branch.num_tokens + len(plan.tail.token_ids)
             completion = Completion(plan, self._renderer.decode)
@@ -148,6 +155,8 @@ class TurnRun:
         seed_salt = b"%s/%d" % (position, rollout.seed_index) if rollout.seed_index else position
         accept_raw = settings.logprobs_mode == "raw_logprobs"
         sampling = resolve_sampling(request, rollout.options, seed_salt, engine, accept_raw=accept_raw)
+        is_spoken = rollout.options.speech if request.speech is None else request.speech
+        speech = plan_speech(request, rollout.options, seed_salt, engine.talker) if is_spoken else None
 
         room = engine.context_length - branch.num_tokens
         cost = TEXT_COST * (request.text_size + (0 if request.parent else len(to_json(request.setup))))
@@ -168,6 +177,7 @@ class TurnRun:
             num_top_logprobs=max(rollout.options.top_logprobs or 0, request.num_top_logprobs),
             budget_is_context=request.is_from_harness,
             bans_phrases=any(len(renderer.encode(word.lstrip())) > 1 for word in sampling.bad_words or ()),
+            speech=speech,
         )
 
     def _render(self, branch: Branch, room: int) -> Tail:

@@ -50,7 +50,7 @@ class ChatMessage(Struct, frozen=True, omit_defaults=True):
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
-    audio: Annotated[dict[str, Any] | None, doc("Refused: it refers to speech output.")] = None
+    audio: Annotated[dict[str, Any] | None, doc("Names a spoken reply, on the chat route only.")] = None
     function_call: Annotated[dict[str, Any] | None, doc("Refused: send `tool_calls`.")] = None
 
 

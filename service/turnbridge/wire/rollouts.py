@@ -9,6 +9,7 @@ from turnbridge.chat import Setup
 from turnbridge.wire import doc
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Positive, Sampling
+from turnbridge.wire.speech import SpeechOptions, SpeechSummary
 from turnbridge.wire.tokens import FinishReason, Fork, MediaSpan, ToolCallError, Usage, WeightVersion
 
 Name = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -71,6 +72,7 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     ] = None
     top_logprobs: Annotated[TopCount | None, doc("Keep the sampler's best ids and logprobs for each token.")] = None
     media_window: MediaWindow | None = None
+    speech: Annotated[SpeechOptions | None, doc("Speak every reply too.")] = None
 
     @property
     def setup(self) -> Setup:
@@ -91,6 +93,7 @@ class TurnBody(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     stream: bool | None = None
     continue_final_message: Annotated[bool | None, doc("The reply continues the last assistant message.")] = None
     label: Annotated[Label | None, doc("What the turn is for, such as `main`. Exports filter on it.")] = None
+    speech: Annotated[SpeechOptions | bool | None, doc("Speak the reply too. False silences the rollout's.")] = None
 
 
 class FinishRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -156,6 +159,7 @@ class TurnSummary(Struct, frozen=True, kw_only=True):
     tool_call_errors: list[ToolCallError]
     media: list[MediaSpan]
     weight_versions: list[WeightVersion]
+    speech: SpeechSummary | None = None
     delivered: Annotated[bool, doc("False while nobody has seen the reply, which keeps the turn out of exports.")]
 
 

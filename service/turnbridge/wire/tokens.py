@@ -14,6 +14,7 @@ from turnbridge.wire import doc
 from turnbridge.wire.arrays import Bools, Bytes, FloatRows, Floats, IntRows, Ints, to_json, to_msgpack
 from turnbridge.wire.messages import AssistantMessage, ChatMessage
 from turnbridge.wire.sampling import Sampling
+from turnbridge.wire.speech import Speech
 
 _HOLE = secrets.token_bytes(18)
 """Stands in for the routing's bytes while the rest is encoded, and marks where they go."""
@@ -168,6 +169,7 @@ class Turn(Tokens, frozen=True, kw_only=True):
     usage: Usage
     fork: Fork | None
     tool_call_errors: list[ToolCallError]
+    speech: Speech | None = None
 
 
 class TurnDelta(Struct, frozen=True, omit_defaults=True):
@@ -207,6 +209,7 @@ class Sample(Tokens, frozen=True, kw_only=True):
     abandoned: Annotated[bool, doc("The harness threw its last reply away, and asked again with more.")] = False
     turns: Annotated[list[str], doc("The ids of its turns, from the root.")]
     turn_spans: list[TurnSpan] = []
+    speech: Annotated[list[Speech], doc("That of each spoken turn, in order.")] = []
     finish_reason: Annotated[FinishReason, doc("That of its last turn.")]
     logprobs_mode: LogprobsMode
     mm_token_type_id_map: Annotated[
