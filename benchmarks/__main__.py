@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks import compare, profiles
+from benchmarks import arena, bounds, compare, profiles
 from benchmarks.flat import flat
 from benchmarks.paths import paths, store
 from benchmarks.plot import plot
@@ -26,6 +26,7 @@ from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs/performance.md"
 PLOT = "performance.png"
+SCENARIOS = bounds.SCENARIOS
 PROFILED = {
     "tools": ["native"],
     "long": ["chat"],
@@ -59,11 +60,16 @@ def _stages(args):
     yield profiles.by_stage([args.output / f"{name}-{side}.folded" for name in PROFILED for side in PROFILED[name]])
 
 
+def _bounds(args):
+    return uvloop.run(bounds.bounds([SCENARIOS[name] for name in args.scenario], int(args.memory_cap * 2**30), _say))
+
+
 PARTS = {
     "compare": _compare,
     "stages": _stages,
     "flat": lambda _: uvloop.run(flat()),
     "waiting": lambda _: uvloop.run(waiting()),
+    "bounds": _bounds,
     "paths": lambda _: uvloop.run(paths()),
     "store": lambda _: uvloop.run(store()),
     "serving": lambda _: uvloop.run(serving()),
@@ -95,11 +101,15 @@ def _arguments():
     group.add_argument("--side", nargs="+", choices=compare.SIDES, default=list(compare.SIDES))
     group.add_argument("--rollouts", type=int, help="play this many rollouts of each workload")
     group.add_argument("--profile", type=Path, metavar="FOLDER", help="attach py-spy, and put its stacks here")
+    loads = parser.add_argument_group("for bounds")
+    loads.add_argument("--scenario", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    loads.add_argument("--memory-cap", type=float, default=arena.MEMORY_CAP / 2**30, metavar="GIB")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    if args.write_docs and any(getattr(args, one.dest) != one.default for one in group._group_actions):
-        parser.error("--write-docs takes the whole comparison, without a profiler")
+    options = [*group._group_actions, *loads._group_actions]
+    if args.write_docs and any(getattr(args, one.dest) != one.default for one in options):
+        parser.error("--write-docs takes whole parts on their defaults, without a profiler")
     return args
 
 

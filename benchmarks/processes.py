@@ -5,6 +5,8 @@ import os
 import re
 import resource
 import subprocess
+import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,6 +46,20 @@ def child(command):
             yield url, process.pid
         finally:
             process.kill()
+
+
+@contextmanager
+def timing(script, *args):
+    """Runs a script that times requests. Yields a list, which has each one's start and seconds once the block ends."""
+    times = []
+    with tempfile.TemporaryFile() as file, subprocess.Popen([sys.executable, script, *args], stdout=file) as run:
+        try:
+            yield times
+            require(f"the exit status of {script}", run.poll(), None)
+        finally:
+            run.kill()
+        file.seek(0)
+        times += [[*map(float, line.split())] for line in file if line.endswith(b"\n")]
 
 
 class Meter:

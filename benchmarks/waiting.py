@@ -1,17 +1,13 @@
 """Thousands of rollouts at once on an engine that keeps them waiting."""
 
 import asyncio
-import subprocess
-import sys
-import tempfile
 import time
-from contextlib import contextmanager
 
 import numpy as np
 
 from benchmarks import pinger, servers
 from benchmarks.engine import fake_engine
-from benchmarks.processes import require
+from benchmarks.processes import timing
 from benchmarks.report import Table, ms, size, verdict
 from benchmarks.workloads import Player, Workload
 from tests.support.service import QWEN
@@ -32,7 +28,7 @@ async def waiting(num_rollouts=4096, seconds=5):
             marks.append((time.monotonic(), server.meter.take_peak_resident()))
 
         await engine.post("/fake/hold")
-        with _pinging(server.url) as pings:
+        with timing(pinger.__file__, server.url) as pings:
             await asyncio.sleep(0.5)
             mark()
             turns = asyncio.create_task(player.play(workload, harnesses, concurrency=num_rollouts))
@@ -54,17 +50,3 @@ def _row(phase, start, end, peak, pings):
     p99 = np.percentile(times, 99)
     memory, health = [size(peak), verdict(peak < MEMORY_TARGET)], [ms(p99), verdict(p99 < HEALTH_TARGET)]
     return [phase, f"{end - start:.1f} s", *memory, *health, ms(max(times))]
-
-
-@contextmanager
-def _pinging(url):
-    """Yields a list, which has each ping's start and seconds once the block ends."""
-    pings = []
-    with tempfile.TemporaryFile() as file, subprocess.Popen([sys.executable, pinger.__file__, url], stdout=file) as run:
-        try:
-            yield pings
-            require("the pinger's exit status", run.poll(), None)
-        finally:
-            run.kill()
-        file.seek(0)
-        pings += [[*map(float, line.split())] for line in file if line.endswith(b"\n")]
