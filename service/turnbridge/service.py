@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any, get_args
 
@@ -13,7 +13,8 @@ from turnbridge.engine.client import Session
 from turnbridge.engine.policy import Policy
 from turnbridge.engine.pool import EnginePool
 from turnbridge.engine.retries import EngineCalls
-from turnbridge.errors import BridgeError, Draining, InvalidRequest, RolloutFinished, RolloutNotFound
+from turnbridge.errors import Draining, InvalidRequest, RolloutFinished, RolloutNotFound
+from turnbridge.expiry import expire
 from turnbridge.history.digests import digest
 from turnbridge.logs import fields
 from turnbridge.metrics import Metrics
@@ -75,7 +76,7 @@ class Service:
         metrics.cache_bytes.set_function(lambda: store.cached_bytes)
         self._background = [asyncio.create_task(self._measure_lag())]
         if settings.idle_ttl:
-            self._background.append(asyncio.create_task(self._expire(settings.idle_ttl)))
+            self._background.append(asyncio.create_task(expire(settings.idle_ttl, store, self.delete, metrics)))
 
     def stop_turns(self) -> None:
         self.is_draining = True
@@ -120,19 +121,6 @@ class Service:
             self.engines.release(rollout.id)
         log.info("rollout deleted", extra=fields(rollout=rollout.id))
         await freed
-
-    async def _expire(self, ttl: float) -> None:
-        await asyncio.sleep(ttl)  # time that the service spent down is not time that a rollout spent idle
-        while True:
-            cutoff = time.time() - ttl
-            for rollout_id in await self.store.unchanged_since(cutoff):
-                if not self.store.is_in_use(rollout_id):
-                    with suppress(BridgeError), self.store.open(rollout_id) as rollout:
-                        if rollout.summary().updated_at < cutoff:
-                            await self.delete(rollout)
-                            self.metrics.expired.inc()
-                await asyncio.sleep(0)
-            await asyncio.sleep(min(ttl / 4, 60))
 
     async def _measure_lag(self) -> None:
         while True:
