@@ -26,6 +26,7 @@ from turnbridge.store import Rollout, Store
 from turnbridge.turn.inflight import TurnsInFlight
 from turnbridge.turn.plan import check_sampling
 from turnbridge.turn.run import Context
+from turnbridge.turn.trial import MediaTrial
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.policy import EngineState
 from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSummary
@@ -59,7 +60,7 @@ class Service:
         self.store = store = Store(settings, _identify(renderer))
         self.metrics = metrics = Metrics()
         policy = Policy(store, waits_for_version=settings.wait_for_policy)
-        self.engines = engines = EnginePool(engine_urls, policy, renderer, settings, metrics)
+        self.engines = engines = EnginePool(engine_urls, policy, renderer, settings, metrics, MediaTrial)
         self.context = Context(renderer, engines, settings, metrics)
         self.turns = TurnsInFlight(self.context, store)
 

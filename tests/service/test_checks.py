@@ -109,7 +109,7 @@ async def test_placeholders_are_banned_and_one_sampled_anyway_is_an_error(api, e
 async def test_an_engine_that_ignores_media_is_named(start, engine):
     engine.options.shape = "old-prime-rl"
     api = await start()
-    with refused(502, "engine_error", match="content_parts"):
+    with refused(400, "unsupported_content", match="content_parts"):
         await api.turn(await api.create(), None, [user(image_part(image()))])
 
 

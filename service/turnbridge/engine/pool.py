@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections import OrderedDict
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from yarl import URL
 from turnbridge.engine.client import Channels, EngineHttp
 from turnbridge.engine.errors import PAUSED, explain
 from turnbridge.engine.policy import Policy, is_named
-from turnbridge.engine.probe import one_token, probe, read_version, version_of
+from turnbridge.engine.probe import Trial, one_token, probe, read_version, version_of
 from turnbridge.engine.protocol import Chunk, EngineFailure, EngineInfo, Refusal, Unreachable, WrongWeights
 from turnbridge.errors import EngineError
 from turnbridge.logs import fields
@@ -29,9 +29,11 @@ from turnbridge.wire.tokens import WeightVersion
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+NewTrial = Callable[[Renderer, str], Trial]
 
 _POLL = 1.0
 _PAUSED_POLL = 0.2
+_TRIAL_POLL = 60.0
 _HEALTH_TIMEOUT = 10
 _PAUSED_POLL_TIMEOUT = 60
 _PROBE_TIMEOUT = 3600  # its token waits in the engine's queue, behind the turns of other replicas
@@ -52,7 +54,9 @@ class Engine:
     kept-alive connection to it stays open.
     """
 
-    def __init__(self, url: str, policy: Policy, renderer: Renderer, settings: Settings, metrics: Metrics) -> None:
+    def __init__(
+        self, url: str, policy: Policy, renderer: Renderer, settings: Settings, metrics: Metrics, new_trial: NewTrial
+    ) -> None:
         self.url = url if url.startswith("unix:") else str(URL(url).with_user(None))
         self.channels = Channels(url, settings.engine_api_key, metrics)
         self.control = EngineHttp(url, settings.engine_api_key)
@@ -69,12 +73,16 @@ class Engine:
         self.problem = "The engine has not been reached yet."
         self._policy, self._renderer, self._num_ranks = policy, renderer, settings.engine_ranks
         self._watch = EngineHttp(url, settings.engine_api_key)
+        self._trial = new_trial(renderer, self.url)
         self._is_up = False
         self._info: EngineInfo | None = None
         self._connection: asyncio.Transport | None = None
         self._probing: asyncio.Task[EngineInfo] | None = None
         self._waiting: asyncio.Task[None] | None = None
-        self._monitors = [asyncio.create_task(self._monitor_health()), asyncio.create_task(self._monitor_version())]
+        self._monitors = [
+            asyncio.create_task(monitor())
+            for monitor in (self._monitor_health, self._monitor_version, self._monitor_media)
+        ]
 
     async def close(self) -> None:
         tasks = [task for task in (*self._monitors, self._probing, self._waiting) if task]
@@ -181,7 +189,8 @@ class Engine:
         asking, num_updates = None, self.num_updates
         try:
             connection = await self._ping(self._watch)
-            asking = _background(asyncio.wait_for(probe(self.control, self._renderer, self._num_ranks), _PROBE_TIMEOUT))
+            answer = probe(self.control, self._renderer, self._num_ranks, self._trial)
+            asking = _background(asyncio.wait_for(answer, _PROBE_TIMEOUT))
             while not (await asyncio.wait([asking], timeout=_POLL))[0]:
                 self._forget("The engine is up, and has not yet answered a request for one token.")
                 await self._ping(self._watch)
@@ -240,6 +249,17 @@ class Engine:
                 await (self._ping(self._watch) if self.info else asyncio.shield(self.probing()))
             await asyncio.sleep(_POLL)
 
+    async def _monitor_media(self) -> None:
+        """A modality that was turned off for a server error gets further trials, while turns go on."""
+        while True:
+            await asyncio.sleep(_TRIAL_POLL)
+            if (info := self.info) and self._trial.has_doubts:
+                with suppress(EngineFailure, EngineError):
+                    media_off = await self._trial.media_off(self.control, info)
+                    if self._info is info:
+                        self._info = structs.replace(info, media_off=media_off)
+                        self._policy.notify()
+
 
 class Lease:
     """The right to make one call to an engine, with the policy as it stood when that was granted."""
@@ -274,10 +294,16 @@ class Lease:
 
 class EnginePool:
     def __init__(
-        self, urls: Sequence[str], policy: Policy, renderer: Renderer, settings: Settings, metrics: Metrics
+        self,
+        urls: Sequence[str],
+        policy: Policy,
+        renderer: Renderer,
+        settings: Settings,
+        metrics: Metrics,
+        new_trial: NewTrial,
     ) -> None:
         self.policy = policy
-        self.engines = [Engine(url, policy, renderer, settings, metrics) for url in urls]
+        self.engines = [Engine(url, policy, renderer, settings, metrics, new_trial) for url in urls]
         self.update_lock = asyncio.Lock()
         self._updates: set[asyncio.Task[None]] = set()
         self._reference = self.engines[0]
@@ -324,6 +350,8 @@ class EnginePool:
         for engine in self.engines:
             state = self.state_of(engine)
             problems = {"stale": engine.staleness, "mismatched": self._mismatches.get(engine), "down": engine.problem}
+            if info := engine.info:
+                problems["ready"] = " ".join(map(info.why_off, info.media_off)) or None
             statuses.append(
                 EngineStatus(engine.url, state, engine.vouched_version or engine.reported, problems.get(state))
             )

@@ -4,14 +4,14 @@ Every prompt is a whole chat prompt from the model's template. Bare text would k
 """
 
 import re
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 from msgspec import Struct, structs
 
-from turnbridge.chat import Message, Setup
+from turnbridge.chat import Message, Modality, Setup
 from turnbridge.engine.client import EngineHttp
-from turnbridge.engine.errors import NEEDS_NEWER
+from turnbridge.engine.errors import NEEDS_NEWER, PAUSED
 from turnbridge.engine.protocol import (
     GENERATE,
     ONE_TOKEN,
@@ -31,6 +31,8 @@ from turnbridge.wire.sampling import Sampling
 
 T = TypeVar("T")
 
+PROBE_HEADERS = {"X-Session-ID": "turnbridge-probe"}
+
 _GREETING = Message("user", ("Hello.",))
 # Many scripts, so that two vocabularies differ on it.
 _TEXT = "Vocabulary: naïve façade, 中文分词, русский, العربية 🙂\n\tdef f(x): return x**20471  # zebra of the"
@@ -38,6 +40,15 @@ _RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MUL
 _STOP_LIMIT = re.compile(r"Too many stop strings.*max number is (\d+)")
 _MANY_STOPS = [f"<stop {number}>" for number in range(1025)]
 _STARTED_AT = re.compile(rb"^process_start_time_seconds (\S+)", re.MULTILINE)
+
+
+class Trial(Protocol):
+    """Tries each modality on one engine. It needs a turn's checks, so it is in `turn/trial.py`."""
+
+    @property
+    def has_doubts(self) -> bool: ...
+
+    async def media_off(self, http: EngineHttp, info: EngineInfo) -> dict[Modality, str]: ...
 
 
 class _Model(Struct):
@@ -69,7 +80,7 @@ def _read(body: bytes, shape: type[T], path: str) -> T:
         raise EngineError(f"The engine's {path} cannot be read: {error}") from error
 
 
-async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None) -> tuple[EngineInfo, str]:
+async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None, trial: Trial) -> tuple[EngineInfo, str]:
     """With its weight version."""
     models = _read(await http.fetch("/v1/models"), _Models, "/v1/models").data
     model = next((model for model in models if model.parent is None), None)
@@ -83,8 +94,6 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None) -> 
     except (Refusal, EngineError):
         await _raise_if_too_old(http)
         raise
-    if chunk.finish_reason == "abort":
-        raise Refusal(503, "the request was aborted")
     if chunk.prompt is None:
         await _raise_if_too_old(http)
     if not chunk.logprobs:
@@ -106,6 +115,9 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None) -> 
         has_many_frontends=bool(ranks) and not started_at,  # their shared metrics describe no one process
         talker=await _find_talker(http),
     )
+    if renderer.modalities:
+        info = structs.replace(info, media_off=await trial.media_off(http, info))
+        chunk = await one_token(http, renderer, model.id)  # the weights may have changed during the trial
     return info, version_of(chunk)
 
 
@@ -121,7 +133,10 @@ async def read_version(http: EngineHttp) -> str:
 async def one_token(http: EngineHttp, renderer: Renderer, model: str, sampling: Sampling = ONE_TOKEN) -> Chunk:
     prompt = renderer.render(Setup(), [_GREETING], None, max_tokens=2**31)
     request = GenerateRequest(token_ids=prompt.token_ids, sampling=sampling)
-    return read_chunk(await http.fetch(GENERATE, write_request(request, {}, {"model": model})), request)
+    chunk = read_chunk(await http.fetch(GENERATE, write_request(request, {}, {"model": model}), PROBE_HEADERS), request)
+    if chunk.finish_reason == "abort":
+        raise Refusal(503, "the request was aborted")
+    return chunk
 
 
 async def _raise_if_too_old(http: EngineHttp) -> None:
@@ -141,6 +156,8 @@ async def _find_stop_limit(http: EngineHttp, renderer: Renderer, model: str) -> 
     try:
         await one_token(http, renderer, model, structs.replace(ONE_TOKEN, stop=_MANY_STOPS))
     except Refusal as refusal:
+        if refusal.status in PAUSED:
+            raise
         return int(found[1]) if (found := _STOP_LIMIT.search(refusal.message)) else None
     return None
 

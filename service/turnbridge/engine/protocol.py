@@ -11,7 +11,7 @@ import numpy as np
 import pybase64
 from msgspec import Meta, Raw, Struct
 
-from turnbridge.chat import Attachment
+from turnbridge.chat import Attachment, Modality
 from turnbridge.errors import EngineError
 from turnbridge.rollout.records import PlacedMedia
 from turnbridge.wire.arrays import Buffer
@@ -31,6 +31,15 @@ LEAST_TEMPERATURE = 0.01
 ONE_TOKEN = Sampling(max_tokens=1, temperature=1.0, top_k=1)
 """For a request whose token is thrown away. An engine that returns sampling masks refuses one without `top_k`."""
 
+_MUST_AGREE = (
+    "model",
+    "context_length",
+    "logprobs_mode",
+    "routing_shape",
+    "has_sampling_mask",
+    "talker",
+    "modalities_off",
+)
 _MISSING_LOGPROB = -9999.0
 _FINISH_REASONS = {"stop": "stop", "length": "length", "repetition": "length", "abort": "abort"}
 _PROMPT = b'"prompt_token_ids":['
@@ -72,12 +81,21 @@ class EngineInfo(Struct, frozen=True):
     """When its process started. A server with several API processes does not say."""
     has_many_frontends: bool = False
     talker: Talker | None = None
+    media_off: dict[Modality, str] = {}
+    """The modalities that failed their trial, each with the cause."""
+
+    @property
+    def modalities_off(self) -> list[Modality]:
+        return sorted(self.media_off)
+
+    def why_off(self, modality: Modality) -> str:
+        return f"{modality.title()} input is turned off, because its trial failed. {self.media_off[modality]}"
 
     def differences(self, other: "EngineInfo") -> list[str]:
         """Why a rollout could not move from one to the other."""
         return [
             f"{name} is {getattr(self, name)!r}, not {getattr(other, name)!r}"
-            for name in ("model", "context_length", "logprobs_mode", "routing_shape", "has_sampling_mask", "talker")
+            for name in _MUST_AGREE
             if getattr(self, name) != getattr(other, name)
         ]
 

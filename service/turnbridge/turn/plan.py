@@ -1,16 +1,17 @@
 """What a caller requests of a turn, and the plan that follows from it. What cannot be served exactly is refused."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from blake3 import blake3
 from msgspec import Struct, structs
 
 from turnbridge.chat import Message, Setup
 from turnbridge.engine.protocol import LEAST_TEMPERATURE, NO_SEED, EngineInfo
-from turnbridge.errors import BudgetExceeded, ContextLengthExceeded, InvalidRequest
+from turnbridge.errors import BudgetExceeded, ContextLengthExceeded, InvalidRequest, UnsupportedContent
 from turnbridge.history.match import Match
 from turnbridge.media import MediaFile
+from turnbridge.render import Renderer
 from turnbridge.render.types import Tail
 from turnbridge.rollout.tree import Branch, Digest, Rebuilt
 from turnbridge.wire.arrays import Buffer
@@ -109,6 +110,12 @@ class SpecialTokens(Struct, frozen=True):
     media_types: Mapping[int, int]
     """The ids that take media embeddings, with their `mm_token_type_ids` value."""
 
+    @classmethod
+    def of(cls, renderer: Renderer) -> Self:
+        return cls(
+            renderer.stop_token_ids, renderer.banned_words, renderer.placeholder_ids, renderer.mm_token_type_id_map
+        )
+
 
 class Plan(Struct, frozen=True, kw_only=True):
     branch: Branch
@@ -176,6 +183,15 @@ def check_sampling(sampling: Sampling, engine: EngineInfo | None) -> None:
             f"{engine.max_stop_strings}. Start vLLM with a higher VLLM_MAX_STOP_STRINGS.",
             "sampling.stop",
         )
+
+
+def check_modalities(branch: Branch, tail: Tail, engine: EngineInfo) -> None:
+    """Refuses media, new or on the branch, of a modality that failed its trial on this engine."""
+    if engine.media_off:
+        new = [(each.attachment.modality, each.attachment.origin) for each in tail.placeholders]
+        for modality, origin in (*new, *((item.modality, "parent") for item in branch.media)):
+            if modality in engine.media_off:
+                raise UnsupportedContent(engine.why_off(modality), origin or "messages")
 
 
 def resolve_sampling(

@@ -32,7 +32,7 @@ from turnbridge.speech.reply import checked_speech, wire_speech
 from turnbridge.store import Rollout
 from turnbridge.turn.checks import Generation
 from turnbridge.turn.completion import Completion
-from turnbridge.turn.plan import Plan, Prompt, SpecialTokens, TurnRequest, resolve_sampling
+from turnbridge.turn.plan import Plan, Prompt, SpecialTokens, TurnRequest, check_modalities, resolve_sampling
 from turnbridge.turn.prefill import with_prefill
 from turnbridge.turn.rebuild import rebuilt_if_due
 from turnbridge.wire.arrays import to_json
@@ -163,15 +163,14 @@ class TurnRun:
         tail = await offload(cost, self._render, branch, room)
         if len(branch.media) + len(tail.placeholders) > settings.max_media:
             raise TooLarge(f"A branch may hold {settings.max_media} media items (max_media).", "messages")
+        check_modalities(branch, tail, engine)
         if grammar := self._grammar(branch, tail):
             sampling = structs.replace(sampling, structured_outputs=grammar)
         return Plan(
             branch=branch,
             tail=tail,
             sampling=sampling,
-            special=SpecialTokens(
-                renderer.stop_token_ids, renderer.banned_words, renderer.placeholder_ids, renderer.mm_token_type_id_map
-            ),
+            special=SpecialTokens.of(renderer),
             engine=engine,
             budget=rollout.options.max_context_tokens,
             num_top_logprobs=max(rollout.options.top_logprobs or 0, request.num_top_logprobs),

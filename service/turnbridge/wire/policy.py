@@ -31,4 +31,4 @@ class PolicyStatus(Struct, frozen=True):
 
 class Readiness(Struct, frozen=True, omit_defaults=True):
     status: Literal["ready"]
-    problems: Annotated[list[str], doc("What is wrong with the engines that get no turns.")] = []
+    problems: Annotated[list[str], doc("Why an engine gets no turns, or none with some modality.")] = []

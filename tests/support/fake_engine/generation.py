@@ -66,10 +66,8 @@ class Generation:
 
     async def _serve(self):
         engine, exchange = self._engine, self._exchange
-        # A bridge's probe is invisible to tests. A real step with these settings goes on with a suspended reply.
-        looks_like_probe = (exchange.params.get("max_tokens"), exchange.params.get("top_k")) == (1, 1)
-        looks_like_probe &= exchange.params.get("prompt_logprobs") is None and not exchange.parts
-        if not looks_like_probe and (response := self._admit()):
+        is_probe = exchange.headers.get("x-session-id") == "turnbridge-probe"  # which is invisible to tests
+        if not is_probe and (response := self._admit()):
             return response
         params, prompt = self._read_request()
         if exchange.request.get("stream") and not (isinstance(self._fault, Drop) and self._fault.after is None):
@@ -78,14 +76,12 @@ class Generation:
             await self._stream.prepare(self._request)
         await self._enter_core(params, prompt)
         writer = ReplyWriter(exchange, params, self._options, engine.model_name)
-        reply = engine.sampler.resume(prompt)
-        if looks_like_probe and reply is None:
+        if is_probe:
             engine.num_probes += 1
             exchange.completion, exchange.versions = engine.checkpoint.word_ids[:1], [engine.scheduler.weight_version]
             exchange.finish_reason = "length"
             return await self._finish(writer)
-        if looks_like_probe and (response := self._admit()):
-            return response
+        reply = engine.sampler.resume(prompt)
         if reply is None:
             reply = engine.sampler.new_reply(exchange, params, engine.respond)
         return await self._run(params, prompt, reply, writer)
