@@ -200,7 +200,7 @@ async def test_fields_that_change_nothing(api, engine, kind, fields):
     [
         (Chat, {"best_of": 2}, "best_of"),
         (Chat, {"top_logprobs": 2}, "top_logprobs"),
-        (Chat, {"modalities": ["text", "audio"]}, "modalities"),
+        (Chat, {"modalities": ["text", "image"]}, "modalities"),
         (Chat, {"functions": [{"name": "f"}]}, "functions"),
         (Chat, {"n": 129}, "n"),
         (Chat, {"max_tokens": 0}, "max_tokens"),
