@@ -9,7 +9,9 @@ from msgspec import Struct, structs
 
 from turnbridge.chat import MM_TOKEN_TYPES, Modality
 from turnbridge.errors import StartupError
-from turnbridge.render.model_files import ModelFiles, config_value, read_template, read_text
+from turnbridge.render.model_files import ModelFiles, config_value, mistral_template, read_template, read_text
+from turnbridge.render.rewrites import Rewrites
+from turnbridge.render.vocab import Vocab
 
 SHIPPED = Path(__file__).parent / "profiles"
 ENCODERS: dict[Modality, str] = {"image": "vision_config", "video": "vision_config", "audio": "audio_config"}
@@ -38,10 +40,19 @@ class MediaTokens(Struct, frozen=True, forbid_unknown_fields=True):
     """Tokens on either side that vLLM replaces along with it."""
     embeds: str | None = None
     """The token that takes the embeddings in the expanded prompt, if it is another."""
+    text: str | None = None
+    """The plain text that the template prints and vLLM looks for, if the placeholder is no token of its own."""
 
     @property
     def replaced(self) -> list[str]:
         return [*self.before, self.token, *self.after]
+
+
+class Padding(Struct, frozen=True, forbid_unknown_fields=True):
+    text: str
+    """What vLLM puts on both sides of each item."""
+    merges: list[tuple[str, str]] = []
+    """The neighbouring tokens that it then joins into one, in this order, wherever they stand in the prompt."""
 
 
 class CallSyntax(Struct, frozen=True, forbid_unknown_fields=True):
@@ -71,6 +82,9 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     history_close: str | None = None
     """The token that closes a reply in history, if the model does not stop on it."""
     media: dict[Modality, MediaTokens] = {}
+    padding: Padding | None = None
+    no_media: str | None = None
+    """Why the model's media is refused, whatever its config names."""
     response_template: dict[str, Any] = {}
     call_openers: list[str] = []
     stray_call: str | None = None
@@ -82,7 +96,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
     def over(self, base: "Profile") -> "Profile":
         """Tables of media and of response fields merge by key. Any other value that is set replaces the base's."""
         merged = {key: value for key, value in structs.asdict(self).items() if value}
-        merged["media"] = base.media | self.media
+        merged["media"] = self.media if self.no_media else base.media | self.media
         if fields := base.response_template.get("fields", {}) | self.response_template.get("fields", {}):
             merged["response_template"] = base.response_template | self.response_template | {"fields": fields}
         return structs.replace(base, **merged)
@@ -115,11 +129,13 @@ def choose_profile(
     paths = [template_path, own.chat_template, *(shipped[name].chat_template for name in own.extends + fitting(""))]
     path = next(filter(None, paths), None)
     template = read_template(Path(path)) if path else files.chat_template
+    if not template and files.tekken:
+        template = mistral_template(files.tekken)
     if not template:
         raise StartupError("The checkpoint has no chat template. Give one with --chat-template FILE.")
 
     names = fitting(template)
-    profile = Profile(media=_configured_media(files.config, added_tokens))
+    profile = Profile(no_media=files.no_media).over(Profile(media=_configured_media(files.config, added_tokens)))
     for name in names:
         profile = shipped[name].over(profile)
     if files.response_template:
@@ -129,7 +145,24 @@ def choose_profile(
         profile = shipped[name].over(profile)
     names += [*own.extends, own_path.name] if own_path else []
     _check_tokens(own, added_tokens)
-    return Choice(tuple(names), own.over(profile), template)
+    profile = own.over(profile)
+    for media in profile.media.values():
+        # Until a prompt is sent, a token stands for the text. So no caller's text can pass for a placeholder.
+        template = template.replace(media.text, media.token) if media.text else template
+    return Choice(tuple(names), profile, template)
+
+
+def find_rewrites(profile: Profile, media: Collection[MediaTokens], vocab: Vocab) -> Rewrites | None:
+    def id_of(text: str) -> int:
+        if len(ids := vocab.encode(text)) != 1:
+            raise StartupError(f"The profile's padding names {text!r}, which is not one token.")
+        return ids[0]
+
+    spellings = {vocab.added[each.token]: tuple(vocab.encode(each.text)) for each in media if each.text}
+    if not (media and profile.padding):
+        return Rewrites(spellings=spellings) if spellings else None
+    merges = tuple((id_of(left), id_of(right), id_of(left + right)) for left, right in profile.padding.merges)
+    return Rewrites(id_of(profile.padding.text), merges, spellings)
 
 
 def has_encoder(config: dict[str, Any], modality: Modality) -> bool:

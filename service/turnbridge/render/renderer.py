@@ -12,11 +12,11 @@ from msgspec import structs
 from turnbridge.chat import MM_TOKEN_TYPES, Message, Setup
 from turnbridge.errors import StartupError, UnsupportedContent
 from turnbridge.render.model_files import ModelFiles, load_model_files
-from turnbridge.render.profile import choose_profile, has_encoder
+from turnbridge.render.profile import choose_profile, find_rewrites, has_encoder
 from turnbridge.render.prompt.abilities import ROLES, check_setup, find_reasoning_close, find_turn_end, probe
 from turnbridge.render.prompt.escape import Escaper
 from turnbridge.render.prompt.stand_in import StandInHistory
-from turnbridge.render.prompt.tail import OPEN_END, TailWriter
+from turnbridge.render.prompt.tail import OPEN_END, ModelMedia, TailWriter
 from turnbridge.render.prompt.template import ANSWER, CALLING, RESULT, TOOL, USER, Template
 from turnbridge.render.reply.grammar import CallGrammar
 from turnbridge.render.reply.parser import ReplyParser
@@ -32,19 +32,28 @@ class Renderer:
     """Immutable once made, so threads can share it."""
 
     @classmethod
-    def load(cls, model: str, *, profile: Path | None = None, chat_template: Path | None = None) -> Self:
+    def load(
+        cls,
+        model: str,
+        *,
+        profile: Path | None = None,
+        chat_template: Path | None = None,
+        trust_remote_code: bool = False,
+    ) -> Self:
         """`model` is a Hub name or a folder. Raises StartupError if it cannot be served exactly."""
-        return cls(load_model_files(model), profile, chat_template)
+        return cls(load_model_files(model, trust_remote_code=trust_remote_code), profile, chat_template)
 
     def __init__(self, files: ModelFiles, profile_path: Path | None, template_path: Path | None) -> None:
         self._vocab = vocab = Vocab(files.tokenizer)
         choice = choose_profile(files, vocab.added, profile_path, template_path)
         profile = choice.profile
-        self._template = template = Template(choice.chat_template, files.named_tokens)
+        self._template = template = Template(choice.chat_template, files.named_tokens, files.apply_template)
         self._reply_syntax = ReplySyntax(profile, vocab.added)
         self._grammar = CallGrammar(profile.call_syntax, self._reply_syntax, vocab.added, template.source)
         self.profile_names = choice.names
         self.config = files.config
+        self.engine_flags = files.engine_flags
+        self.is_tekken = files.tekken is not None
         self.chat_template = template.source
         self.vocab_size = vocab.size
         self.call_openers = self._reply_syntax.call_openers
@@ -62,6 +71,8 @@ class Renderer:
         self.banned_words = sorted({*embeds.values(), *(tokens.token for tokens in known.values())})
         self.placeholder_ids = frozenset(vocab.added[token] for token in self.banned_words)
         self.mm_token_type_id_map = {vocab.added[embeds[name]]: MM_TOKEN_TYPES[name] for name in reversed(media)}
+        self.rewrites = find_rewrites(profile, media.values(), vocab)
+        self.no_media = None if media else profile.no_media
         self.abilities = probe(template, {name: "".join(tokens.replaced) for name, tokens in media.items()})
         self.modalities = frozenset(modality for _, modality in self.abilities.media)
 
@@ -79,8 +90,11 @@ class Renderer:
         closes = {*stops, turn_end}
         self._history = StandInHistory(template, self.abilities, closes, escapers["assistant"], self._reasoning_close())
         self._self_check()
+        ids = {name: vocab.added[embeds[name]] for name in media}
+        shared = {name: id for name, id in ids.items() if self.mm_token_type_id_map[id] != MM_TOKEN_TYPES[name]}
+        model_media = ModelMedia(media, shared, self.rewrites, self.no_media)
         self._writer = TailWriter(
-            vocab, self._history, self.abilities, escapers, media, self._reply_syntax.open_reasoning, turn_end
+            vocab, self._history, self.abilities, escapers, model_media, self._reply_syntax.open_reasoning, turn_end
         )
 
     def encode(self, text: str) -> list[int]:

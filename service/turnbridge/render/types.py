@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from turnbridge.chat import Attachment, Call, Message, Modality
+from turnbridge.render.rewrites import Rewrites
 from turnbridge.wire.tokens import ToolCallError
 
 
@@ -12,6 +13,8 @@ class Placeholder(Struct, frozen=True):
     attachment: Attachment
     offset: int
     length: int
+    shared_embed: int | None = None
+    """The token that takes its embeddings, if that is another modality's. GLM's video frames take the image token."""
 
 
 class Carry(Struct, frozen=True, omit_defaults=True):
@@ -48,6 +51,7 @@ class Tail(Struct, frozen=True):
     """Whether the reply's text starts inside a reasoning block."""
     num_prefilled: int = 0
     """How many of the prompt's last tokens are the start of the reply."""
+    rewrites: Rewrites | None = None
 
 
 class Previous(Struct, frozen=True):

@@ -162,7 +162,7 @@ class Vocab:
                     )
 
 
-def _byte_alphabet() -> dict[int, int]:
+def byte_alphabet() -> dict[int, int]:
     """GPT-2's stand-ins for the bytes that do not print."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     return {byte: char for char, byte in enumerate(sorted({*range(256)} - printable), start=256)}
@@ -173,7 +173,7 @@ def _token_bytes(tokenizer: Tokenizer, added: dict[str, int]) -> list[bytes]:
     size = max([tokenizer.get_vocab_size(with_added_tokens=False), *(id + 1 for id in added.values())])
     spellings = (tokenizer.id_to_token(id) or "" for id in range(size))
     if "ByteLevel" in repr(tokenizer.decoder):
-        moved = {char: byte for byte, char in _byte_alphabet().items()}
+        moved = {char: byte for byte, char in byte_alphabet().items()}
         table = [spelling.translate(moved).encode("latin-1", "replace") for spelling in spellings]
     else:
         byte = re.compile("<0x[0-9A-F]{2}>")
@@ -231,7 +231,7 @@ def _cached_encoder(
     words_of = re.compile(_PATTERN.format(**_ASCII, number=number), re.ASCII).findall
     added_ids = {token.content: id for id, token in added.items()}
     split = re.compile(f"({spelling_pattern(added_ids).pattern})").split
-    alphabet = _byte_alphabet()
+    alphabet = byte_alphabet()
     tokenize, letters = tokenizer.model.tokenize, [alphabet.get(byte, byte) for byte in range(128)]
     id_of = attrgetter("id")
 

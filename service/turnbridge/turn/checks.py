@@ -4,9 +4,11 @@ from bisect import bisect_right
 
 from msgspec import Struct
 
-from turnbridge.chat import MM_TOKEN_TYPES, Attachment
+from turnbridge.chat import MM_TOKEN_TYPES
 from turnbridge.engine.protocol import NO_SPEECH, Chunk, EchoedPrompt, GenerateRequest, MediaRange
+from turnbridge.engine.shield import without_overlaps
 from turnbridge.errors import EngineError, EngineGlitch, PrefixMismatch
+from turnbridge.render.types import Placeholder
 from turnbridge.rollout.records import PlacedMedia
 from turnbridge.rollout.tree import unpack_json_run
 from turnbridge.turn.plan import Plan
@@ -115,28 +117,35 @@ def _mismatch(detail: str, cause: str = "") -> PrefixMismatch:
 
 def check_prompt(plan: Plan, echo: EchoedPrompt, resumed: list[int]) -> ExpandedTail:
     """The prompt must be the stored tokens, then the tail with each placeholder expanded, then `resumed`."""
-    start, logical = plan.branch.num_tokens, plan.tail.token_ids
+    start, logical, rewrites = plan.branch.num_tokens, plan.tail.token_ids, plan.tail.rewrites
     ranges, rest = _new_ranges(plan, echo), _after_prefix(plan, echo)
+    insides = [rest[max(span.offset - start, 0) : span.offset - start + span.length] for span in ranges]
     expanded: list[int] = []
-    media: list[PlacedMedia] = []
-    ends, shifts = [0], [start]  # from each logical position in `ends` on, add the shift to get the expanded one
-    for placeholder, span in zip(plan.tail.placeholders, ranges, strict=True):
+    ends, shifts = [0], [0]  # from each logical position in `ends` on, add the shift to get the expanded one
+    for placeholder, inside in zip(plan.tail.placeholders, insides, strict=True):
         expanded += logical[ends[-1] : placeholder.offset]
-        inside = rest[len(expanded) : len(expanded) + span.length]
-        if span.offset != start + len(expanded) or not 0 < span.length == len(inside):
-            raise _mismatch(f"a media range is at {span.offset}, and its placeholder at {start + len(expanded)}")
-        media.append(_place(plan, placeholder.attachment, span, inside))
-        expanded += inside
+        expanded += rewrites.unmerged(inside, logical[placeholder.offset]) if rewrites else inside
         ends.append(placeholder.offset + placeholder.length)
-        shifts.append(start + len(expanded) - ends[-1])
+        shifts.append(len(expanded) - ends[-1])
     expanded += logical[ends[-1] :]
+    expanded, places = rewrites.merged(expanded) if rewrites and ranges else (expanded, None)
+
+    def moved(first: int, end: int) -> tuple[int, int]:
+        first, end = (at + shifts[bisect_right(ends, at) - 1] for at in (first, end))
+        if places and first < end:
+            first, end = places[first], places[end - 1] + 1
+        return start + first, start + end
+
+    media: list[PlacedMedia] = []
+    for placeholder, span, inside in zip(plan.tail.placeholders, ranges, insides, strict=True):
+        first, end = moved(placeholder.offset, placeholder.offset + placeholder.length)
+        first = max(first, media[-1].offset + media[-1].length) if media else first  # see `without_overlaps`
+        if (span.offset, span.length) != (first, end - first) or not 0 < span.length == len(inside):
+            raise _mismatch(f"a media range is at {span.offset}, and its placeholder at {first}")
+        media.append(_place(plan, placeholder, span, inside))
     if rest != expanded + resumed:
         raise _mismatch(f"the tail differs at position {start + _first_difference(rest, expanded + resumed)}")
-
-    def moved(position: int) -> int:
-        return position + shifts[bisect_right(ends, position) - 1]
-
-    return ExpandedTail(expanded, [(moved(first), moved(end)) for first, end in plan.tail.content], media)
+    return ExpandedTail(expanded, [moved(*span) for span in plan.tail.content], media)
 
 
 def _after_prefix(plan: Plan, echo: EchoedPrompt) -> list[int]:
@@ -160,7 +169,8 @@ def _new_ranges(plan: Plan, echo: EchoedPrompt) -> list[MediaRange]:
     if num_ranges != len(old) + len(new):
         hint = "It must support content_parts, and run without use_audio_in_video."
         raise EngineError(f"The engine reported {num_ranges} media ranges for {len(old) + len(new)} items. {hint}")
-    queues = {modality: iter(spans) for modality, spans in echo.ranges.items()}
+    is_padded = plan.tail.rewrites and plan.tail.rewrites.merges
+    queues = {name: iter(without_overlaps(spans) if is_padded else spans) for name, spans in echo.ranges.items()}
     try:
         for item in old:
             span = next(queues[item.modality])
@@ -174,9 +184,10 @@ def _new_ranges(plan: Plan, echo: EchoedPrompt) -> list[MediaRange]:
         raise _mismatch("the media ranges are of other modalities than the items") from None
 
 
-def _place(plan: Plan, attachment: Attachment, span: MediaRange, inside: list[int]) -> PlacedMedia:
+def _place(plan: Plan, placeholder: Placeholder, span: MediaRange, inside: list[int]) -> PlacedMedia:
+    attachment, shared = placeholder.attachment, placeholder.shared_embed
     kind = MM_TOKEN_TYPES[attachment.modality]
-    pads = {token for token, token_kind in plan.special.media_types.items() if token_kind == kind}
+    pads = {token for token, token_kind in plan.special.media_types.items() if token_kind == kind or token == shared}
     embedded = bytes(map(pads.__contains__, inside))
     claimed = b"\1" * len(inside) if span.is_embed is None else span.is_embed
     if 1 not in embedded or not (isinstance(claimed, bool) or bytes(claimed) == embedded):

@@ -58,7 +58,7 @@ class EscapingTemplate:
         named = {
             name: mark(token) if isinstance(token, str) else token for name, token in template.named_tokens.items()
         }
-        marked = Template(mark(template.source), named)
+        marked = Template(mark(template.source), named, template.apply)
         is_same = marked.try_render(trial, Setup()).replace(LITERAL, "") == template.try_render(trial, Setup())
         self._template = marked if is_same else template
         self._assembled = lru_cache(maxsize=64)(self._find_assembled)

@@ -18,6 +18,7 @@ from turnbridge.render.prompt.abilities import Abilities
 from turnbridge.render.prompt.escape import Escaper
 from turnbridge.render.prompt.stand_in import Context, StandInHistory
 from turnbridge.render.prompt.template import LABEL, MessageDict, TemplateFailure
+from turnbridge.render.rewrites import Rewrites
 from turnbridge.render.types import Placeholder, Previous, Tail
 from turnbridge.render.vocab import Span, Vocab, random_marker, spelling_pattern
 
@@ -39,6 +40,15 @@ class TextPart(Struct, frozen=True):
     """Templates drop old reasoning by design. Any other text must reach the output."""
 
 
+class ModelMedia(Struct, frozen=True):
+    tokens: dict[Modality, MediaTokens]
+    shared_embeds: dict[Modality, int]
+    """See `Placeholder.shared_embed`."""
+    rewrites: Rewrites | None
+    refusal: str | None
+    """Why a model that takes media is served without."""
+
+
 class TailWriter:
     def __init__(
         self,
@@ -46,7 +56,7 @@ class TailWriter:
         history: StandInHistory,
         abilities: Abilities,
         escapers: dict[Role, Escaper],
-        media: dict[Modality, MediaTokens],
+        media: ModelMedia,
         open_reasoning: regex.Pattern[str],
         turn_end: str,
     ) -> None:
@@ -57,7 +67,7 @@ class TailWriter:
         self._media = media
         self._open_reasoning = open_reasoning
         self._turn_end = turn_end
-        self._modalities = {"".join(tokens.replaced): modality for modality, tokens in media.items()}
+        self._modalities = {"".join(tokens.replaced): modality for modality, tokens in media.tokens.items()}
         self._placeholder = spelling_pattern(self._modalities)
 
     def write(
@@ -112,6 +122,7 @@ class TailWriter:
             carry=self._history.carry(messages, previous, any(part.is_reasoning for part, _ in located)),
             in_reasoning=bool(self._open_reasoning.search(opening.rpartition(self._turn_end)[2])),
             num_prefilled=num_prefilled,
+            rewrites=self._media.rewrites,
         )
 
     def extend(self, more: Message, previous: Previous, max_tokens: int) -> Tail:
@@ -123,7 +134,9 @@ class TailWriter:
         self._vocab.ensure_room([text], max_tokens)
         bodies = [(0, len(reasoning)), (len(text) - len(content), len(text))]
         ids, spans = self._encode(text, [span for span in bodies if span[0] < span[1]], previous)
-        return Tail(ids, _merged(spans), [], carry, carry.began_in_reasoning, carry.num_open + len(ids))
+        return Tail(
+            ids, _merged(spans), [], carry, carry.began_in_reasoning, carry.num_open + len(ids), self._media.rewrites
+        )
 
     def _check_message(self, message: Message) -> None:
         role, able, origin = message.role, self._abilities, message.origin or None
@@ -133,8 +146,9 @@ class TailWriter:
             what = "more than one tool call" if able.max_calls else "tool calls"
             raise UnsupportedContent(f"The model's chat template cannot render {what} in a message.", origin)
         for item in message.attachments:
-            if item.modality not in self._media:
-                raise UnsupportedContent(f"The model takes no {item.modality} input.", item.origin or origin)
+            if item.modality not in self._media.tokens:
+                refusal = self._media.refusal or f"The model takes no {item.modality} input."
+                raise UnsupportedContent(refusal, item.origin or origin)
             if (role, item.modality) not in able.media:
                 raise UnsupportedContent(
                     f"The model's chat template cannot render {item.modality} parts in {role} messages.",
@@ -173,7 +187,7 @@ class TailWriter:
                 )
 
     def _find_placeholders(self, messages: Sequence[Message], text: str) -> list[Span]:
-        matches = list(self._placeholder.finditer(text)) if self._media else []
+        matches = list(self._placeholder.finditer(text)) if self._modalities else []
         attachments = [attachment for message in messages for attachment in message.attachments]
         for at, item in enumerate(attachments):
             if at == len(matches) or self._modalities[matches[at][0]] != item.modality:
@@ -194,9 +208,9 @@ class TailWriter:
 
     def _placed(self, item: Attachment, span: Span, ids: list[int]) -> Placeholder:
         start, end = span
-        if ids[start:end] != [self._vocab.added[token] for token in self._media[item.modality].replaced]:
+        if ids[start:end] != [self._vocab.added[token] for token in self._media.tokens[item.modality].replaced]:
             raise UnsupportedContent(f"This {item.modality}'s placeholder did not become its tokens.", item.origin)
-        return Placeholder(item, start, end - start)
+        return Placeholder(item, start, end - start, self._media.shared_embeds.get(item.modality))
 
 
 def _certain_texts(message: Message) -> list[str]:

@@ -1,7 +1,7 @@
 """A chat template, and messages in the form that it takes."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -51,19 +51,19 @@ class TemplateFailure(Exception):
 class Template(Struct, frozen=True):
     source: str
     named_tokens: dict[str, str]
+    apply: Callable[..., Any] | None = None
+    """The `apply_chat_template` of a tokenizer that has its own. Kimi's prepares the tools for the template."""
 
     def render(self, entries: list[MessageDict], setup: Setup, *, generation_prompt: bool = True) -> str:
         variables: dict[str, Any] = self.named_tokens | setup.template_kwargs
         # Some templates read reasoning as `thinking`. Newer versions of transformers add that name themselves.
         entries = [{"thinking": e["reasoning_content"]} | e if "reasoning_content" in e else e for e in entries]
+        variables |= {"tools": list(setup.tools) or None, "chat_template": self.source}
+        variables["add_generation_prompt"] = generation_prompt
         try:
-            texts: Any = render_jinja_template(
-                [entries],
-                tools=list(setup.tools) or None,
-                chat_template=self.source,
-                add_generation_prompt=generation_prompt,
-                **variables,
-            )
+            if self.apply:
+                return str(self.apply(entries, tokenize=False, **variables))
+            texts: Any = render_jinja_template([entries], **variables)
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateFailure(str(error).replace(BREAK, "").replace(LITERAL, "")[:500]) from error
         return str(texts[0][0])
