@@ -28,7 +28,12 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Raises `StartupError` when the service cannot start, or its child engine dies."""
-    renderer = Renderer.load(settings.model, profile=settings.profile, chat_template=settings.chat_template)
+    renderer = Renderer.load(
+        settings.model,
+        profile=settings.profile,
+        chat_template=settings.chat_template,
+        trust_remote_code=settings.trust_remote_code,
+    )
     configure_logging(settings.log_level)
     _tune_process(settings)
     uvloop.run(_run(settings, renderer))

@@ -44,6 +44,9 @@ class Settings(BaseSettings):
     model: str = Field(description="A Hub name or a folder.")
     profile: Path | None = Field(None, description="A model profile, laid over the built-in ones.")
     chat_template: Path | None = Field(None, description="A Jinja chat template to use in place of the model's.")
+    trust_remote_code: bool = Field(
+        False, description="Run the checkpoint's own Python code, here and in a child vLLM."
+    )
 
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8400, ge=0, le=65535, description="The port to listen on.")

@@ -159,7 +159,12 @@ async def eventually(condition, timeout=60):
 async def service(engine_url, data_dir, model=QWEN, *, ready=True, **settings):
     """The service in this event loop, on a free loopback port. Yields an `Api`."""
     settings = Settings(**{"model": str(model), "engine_url": engine_url, "data_dir": data_dir, "port": 0} | settings)
-    renderer = load_renderer(settings.model, profile=settings.profile, chat_template=settings.chat_template)
+    renderer = load_renderer(
+        settings.model,
+        profile=settings.profile,
+        chat_template=settings.chat_template,
+        trust_remote_code=settings.trust_remote_code,
+    )
     bridge = Service(settings, renderer, settings.engine_url)
     try:
         async with listening(bridge) as server, Api(server.url, settings.api_key) as api:

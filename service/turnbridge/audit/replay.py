@@ -52,6 +52,7 @@ async def _audit_branch(service: Service, rollout: Rollout, path: list[Node]) ->
                 token_ids=ids[: len(ids) - num_cut],
                 media=[item for record in records for item in record.tokens.media],
                 placeholder_ids=service.renderer.placeholder_ids,
+                rewrites=service.renderer.rewrites,
                 sampling=ONE_TOKEN,
                 with_prompt_logprobs=True,
             )

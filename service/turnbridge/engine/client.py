@@ -187,7 +187,12 @@ class Channel:
             hashes = [item.hash for item in request.media]
             for batch, following in pairwise(batches):
                 count = hashes.index(following[0].hash)
-                start = GenerateRequest(token_ids=ids[: places[count]], media=request.media[:count], sampling=ONE_TOKEN)
+                start = GenerateRequest(
+                    token_ids=ids[: places[count]],
+                    media=request.media[:count],
+                    rewrites=request.rewrites,
+                    sampling=ONE_TOKEN,
+                )
                 async with aclosing(self.generate(start, batch, session, info)) as chunks:
                     async for _ in chunks:
                         pass

@@ -163,7 +163,8 @@ async def _find_stop_limit(http: EngineHttp, renderer: Renderer, model: str) -> 
 
 
 async def _check_vocabulary(http: EngineHttp, renderer: Renderer, model: str) -> None:
-    text = _TEXT + renderer.decode(renderer.stop_token_ids) + "".join(renderer.banned_words)
+    control = renderer.decode(renderer.stop_token_ids) + "".join(renderer.banned_words)
+    text = _TEXT if renderer.is_tekken else _TEXT + control  # Mistral's own tokenizer reads those as plain text
     body = msgspec.json.encode({"model": model, "prompt": text, "add_special_tokens": False})
     if _read(await http.fetch("/tokenize", body), _Tokenized, "/tokenize").tokens != renderer.encode(text):
         raise EngineError(f"The engine serves {model}, whose vocabulary is not this model's.")

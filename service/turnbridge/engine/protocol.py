@@ -13,6 +13,7 @@ from msgspec import Meta, Raw, Struct
 
 from turnbridge.chat import Attachment, Modality
 from turnbridge.errors import EngineError
+from turnbridge.render.rewrites import Rewrites
 from turnbridge.rollout.records import PlacedMedia
 from turnbridge.wire.arrays import Buffer
 from turnbridge.wire.sampling import Int32, Positive, Sampling
@@ -110,6 +111,9 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     media: Sequence[PlacedMedia | Attachment] = ()
     placeholder_ids: frozenset[int] = frozenset()
     """Each item of `media` has one of these ids in the prompt."""
+    rewrites: Rewrites | None = None
+    features: dict[str, Any] | None = None
+    """In place of `media`, for a prompt that is expanded already. See `shield.py`."""
     sampling: Sampling
     first_row: int | None = None
     """The first position whose routing is wanted."""
@@ -132,6 +136,8 @@ class EchoedPrompt(Struct, frozen=True):
     after_expected: bool
     """True when the prompt began with the request's `expected` bytes, which `token_ids` then leaves out."""
     ranges: dict[str, list[MediaRange]]
+    hashes: dict[str, list[str]] | None = None
+    """The engine's own names for the items."""
 
 
 class Chunk(Struct, frozen=True):
@@ -236,6 +242,7 @@ class _Response(_Failure):
     prompt_token_ids: list[Annotated[int, Meta(ge=_CUT, lt=2**31)]] | None = None
     prompt_logprobs: list[dict[int, _Logprob] | None] | None = None
     mm_placeholders: dict[str, list[MediaRange]] | None = None
+    mm_hashes: dict[str, list[str]] | None = None
     usage: _Usage | None = None
     speech: Raw = NO_SPEECH
 
@@ -269,6 +276,8 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
         fields = fields | {"reasoning_ended": True}
     if speech := request.speech:
         fields = fields | {"speech": {"voice": speech.voice, "sampling_params": speech.sampling}}
+    if request.features:
+        fields = fields | {"features": request.features}
     parts: list[bytes] = []
     for item in request.media:
         head = b'{"type":"%s_url","uuid":"%s"' % (item.modality.encode(), (item.hash + suffix).encode())
@@ -277,6 +286,8 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
     ids = msgspec.json.encode(request.token_ids)[1:]
     rest = msgspec.json.encode(fields | {"sampling_params": params, "return_token_ids": True})[1:]
     history = request.history if request.token_ids else request.history[:-1]
+    if request.rewrites and request.rewrites.spellings and request.media:
+        history, ids = request.rewrites.spelled(bytes(history)), request.rewrites.spelled(ids)
     return b"".join((b'{"token_ids":[', history, ids, *media, b",", rest))
 
 
@@ -328,7 +339,7 @@ def _prompt(response: _Response, is_cut: bool) -> EchoedPrompt | None:
     if ids is None:
         return None
     is_cut = is_cut and ids[:1] == [_CUT]
-    return EchoedPrompt(ids[is_cut:], is_cut, response.mm_placeholders or {})
+    return EchoedPrompt(ids[is_cut:], is_cut, response.mm_placeholders or {}, response.mm_hashes)
 
 
 def _logprobs(choice: _Choice) -> list[float]:

@@ -6,11 +6,13 @@ import random
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 
 from blake3 import blake3
 from msgspec import structs
 
 from turnbridge.chat import Attachment
+from turnbridge.engine import shield
 from turnbridge.engine.client import Channel, Session
 from turnbridge.engine.errors import PAUSED, UNREACHABLE, caller_error, explain
 from turnbridge.engine.pool import EnginePool, Lease
@@ -88,6 +90,12 @@ class EngineCalls:
         lease, channel, num_sampled = self._lease, self._channel(request), 0
         if files and self._num_media_misses < _MAX_MEDIA_MISSES:
             files = await channel.fill_cache(request, files, self.session, lease.info, self._max_files)
+        if request.rewrites and request.media and request.rewrites.would_change(request.history, request.token_ids):
+            call = partial(channel.generate, session=self.session, info=lease.info)
+            if isinstance(second := await shield.expanded(request, request.rewrites, files, call), Chunk):
+                yield second
+                return
+            request, files = second, []
         async with aclosing(channel.generate(request, files, self.session, lease.info)) as chunks:
             del files
             async for chunk in chunks:

@@ -183,6 +183,7 @@ class TurnbridgeAgentLoop(AgentLoopBase):  # type: ignore[misc]
         scratch = Path(tempfile.mkdtemp(prefix="turnbridge-"))
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         settings = {"model": self.tokenizer.name_or_path, "logprobs_mode": rollout.logprobs_mode or "raw_logprobs"}
+        settings["trust_remote_code"] = bool(model.get("trust_remote_code"))
         if model.get("custom_chat_template"):
             settings["chat_template"] = scratch / "chat_template.jinja"
             settings["chat_template"].write_text(model.custom_chat_template, encoding="utf-8")

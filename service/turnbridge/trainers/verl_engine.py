@@ -330,7 +330,12 @@ class EmbeddedService:
         async with AsyncExitStack() as stack:
             try:
                 settings = Settings(**given)
-                renderer = Renderer.load(settings.model, profile=settings.profile, chat_template=settings.chat_template)
+                renderer = Renderer.load(
+                    settings.model,
+                    profile=settings.profile,
+                    chat_template=settings.chat_template,
+                    trust_remote_code=settings.trust_remote_code,
+                )
                 self._engine = engine = VerlEngine(backend, renderer)
                 url = await stack.enter_async_context(engine.listening())
                 service = Service(settings.model_copy(update={"engine_api_key": engine.key}), renderer, [url])

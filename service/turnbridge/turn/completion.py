@@ -63,6 +63,7 @@ class Completion:
             expected=plan.branch.expanded,
             media=[*plan.branch.media, *(placeholder.attachment for placeholder in plan.tail.placeholders)],
             placeholder_ids=plan.special.placeholder_ids,
+            rewrites=plan.tail.rewrites,
             sampling=structs.replace(
                 sampling,
                 max_tokens=max_tokens,
