@@ -2,7 +2,9 @@
 
 import base64
 import hashlib
+import random
 import textwrap
+from contextlib import suppress
 from urllib.parse import quote
 
 import pytest
@@ -11,9 +13,12 @@ from tests.support.fake_engine import FakeEngine, Status, StreamError
 from tests.support.media import (
     AUDIO_FORMATS,
     VIDEO_FORMATS,
+    animation,
     audio,
     audio_part,
     data_url,
+    every_format,
+    frames_part,
     image,
     image_part,
     input_audio_part,
@@ -24,6 +29,9 @@ from tests.support.media import (
 )
 from tests.support.served import assert_exact, refused
 from tests.support.service import OMNI, Refused, service
+from turnbridge.errors import InvalidMedia, TooLarge
+from turnbridge.media import MIME_TYPES, read_inline
+from turnbridge.settings import Settings
 
 MODES = {
     "png": ["RGB", "RGBA", "L", "LA", "P", "1"],
@@ -31,6 +39,8 @@ MODES = {
     "webp": ["RGB", "RGBA"],
     "gif": ["P", "L"],
     "bmp": ["RGB", "P", "1"],
+    "avif": ["RGB", "RGBA"],
+    "tiff": ["RGB", "RGBA", "CMYK", "I;16", "F", "1"],
 }
 
 
@@ -47,7 +57,7 @@ async def test_every_image_format_and_mode_works_under_a_wrong_label(api, engine
     for format, modes in MODES.items():
         for mode in modes:
             rollout, file = await api.create(), image("teal", format=format, mode=mode)
-            await api.turn(rollout, None, [user(image_part(file, "tiff"))])
+            await api.turn(rollout, None, [user(image_part(file, "heic"))])
             (item,) = (await api.samples(rollout))[0]["media"]
             assert (item["hash"], item["url"]) == (hashlib.sha256(file).hexdigest(), data_url(file, f"image/{format}"))
 
@@ -81,9 +91,15 @@ async def test_every_spelling_of_base64_is_the_same_file(api, engine):
         (url_part("data:image/png;base64,é"), "invalid_media", "base64"),
         (url_part("data:image/png;base64,"), "invalid_media", "PNG"),
         (image_part(b"<svg></svg>"), "invalid_media", "PNG"),
-        (image_part(image(format="tiff")), "invalid_media", "PNG"),
+        (image_part(image(format="eps")), "invalid_media", "PNG"),
+        (image_part(image(format="pdf")), "invalid_media", "PNG"),
+        (image_part(image(format="avif")[:60]), "invalid_media", "PNG"),
         (image_part(image()[:20]), "invalid_media", "PNG"),
         (video_part(b"#EXTM3U\n"), "invalid_media", "MP4"),
+        (video_part(b"ffconcat version 1.0\n"), "invalid_media", "MP4"),
+        (video_part(image(format="tiff")), "invalid_media", "MP4"),
+        *((video_part(audio(format=name)), "invalid_media", "as audio") for name in ("m4a", "weba", "opus", "wav")),
+        (frames_part(image(), b"text"), "invalid_media", "Frame 1"),
         (audio_part(audio()), "unsupported_content", "no audio"),
         ({"type": "file", "file": {"file_id": "f"}}, "unsupported_content", "'file'"),
         ({"type": "image_url"}, "invalid_request", "needs the field"),
@@ -112,7 +128,44 @@ async def test_audio_image_and_video_keep_their_order_in_any_format(tmp_path):
     assert_exact(sample, engine.completed[-1], engine)
     files = [sounds[0], image(), *sounds, *films]
     assert [item["hash"] for item in sample["media"]] == [hashlib.sha256(file).hexdigest() for file in files]
-    assert [sample["mm_token_type_ids"][item["offset"]] for item in sample["media"]] == [3, 1, 3, 3, 3, 3, 2, 2]
+    assert [sample["mm_token_type_ids"][item["offset"]] for item in sample["media"]] == [3, 1, *[3] * len(sounds), 2, 2]
+
+
+def read(modality, data):
+    return read_inline(modality, data_url(data, "x/y"), Settings(model="any"), "")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("modality", ["image", "audio", "video"])
+def test_a_damaged_file_of_any_format_is_taken_or_refused_and_nothing_else(modality):
+    rng, settings = random.Random(0), Settings(model="any")
+    for name, file in every_format(modality).items():
+        assert read(modality, file).mime in MIME_TYPES, name
+        for _ in range(40):
+            damaged = bytearray(file[: rng.choice([len(file), rng.randrange(1, 200)])])
+            for _ in range(rng.randrange(4)):
+                damaged[rng.randrange(min(len(damaged), 200))] = rng.randrange(256)
+            with suppress(InvalidMedia, TooLarge):
+                assert read_inline(modality, data_url(damaged, "x/y"), settings, "").mime in MIME_TYPES, name
+
+
+def test_a_files_type_does_not_depend_on_its_modality():
+    """The store keeps one copy of a file for all rollouts."""
+    for format in ("mp4", "webm", "ogv"):
+        film = video(format=format, with_sound=True)
+        assert read("audio", film) == read("video", film)
+        assert read("audio", film).mime.startswith("video/")
+    assert read("image", animation("gif")) == read("video", animation("gif"))
+    labels = [read("audio", audio(format=name)).mime for name in ("m4a", "weba", "ogg")]
+    assert labels == ["audio/mp4", "audio/webm", "audio/ogg"]
+
+
+async def test_a_video_that_is_sent_as_images_is_held_to_the_limits(start):
+    api = await start(max_media=3, max_image_pixels=5000)
+    with refused(413, "too_large", match="max_media"):
+        await api.turn(await api.create(), None, [user(frames_part(*[image()] * 4))])
+    with refused(413, "too_large", match="max_image_pixels"):
+        await api.turn(await api.create(), None, [user(frames_part(image(), image(size=(99, 99))))])
 
 
 async def grow(api, count):

@@ -21,15 +21,21 @@ Message = Mapping[str, Any] | ChatMessage | AssistantMessage
 Messages = str | Message | Iterable[Message]
 
 _MEDIA = (os.PathLike, bytes, bytearray, memoryview, Image.Image)
-_LATE_SUFFIXES = {".webp": "image/webp", ".flac": "audio/flac", ".ogg": "audio/ogg"}  # in mimetypes from 3.13 and 3.14
+_SUFFIXES = {
+    "image": "avif dds jp2 pcx qoi tga webp",
+    "audio": "ac3 amr caf flac m4a oga ogg w64 weba wma wv",
+    "video": "3gp flv m2ts m4v mkv ogv wmv y4m",
+}
+"""Those that `mimetypes` knows only in some versions of Python, or from the system's own list."""
 
 
 def data_url(data: bytes | bytearray | memoryview, mime: str) -> str:
     return f"data:{mime};base64,{pybase64.b64encode_as_string(data)}"
 
 
-def _mime(path: Path) -> str | None:
-    return _LATE_SUFFIXES.get(path.suffix.lower()) or mimetypes.guess_type(f"file{path.suffix}")[0]
+def _modality(path: Path) -> str:
+    guess = (mimetypes.guess_type(f"file{path.suffix}")[0] or "").partition("/")[0]
+    return next((name for name, suffixes in _SUFFIXES.items() if path.suffix[1:].lower() in suffixes.split()), guess)
 
 
 def _media_part(modality: str, source: File) -> Json:
@@ -60,7 +66,7 @@ def _part(content: Any) -> Any:
     if isinstance(content, str):
         return {"type": "text", "text": content}
     if isinstance(content, os.PathLike):
-        modality = (_mime(Path(content)) or "").partition("/")[0]
+        modality = _modality(Path(content))
         if modality not in ("image", "audio", "video"):
             raise InvalidMedia(f"The suffix of {content} names no media: use image_part, audio_part or video_part.")
         return _media_part(modality, content)

@@ -294,7 +294,9 @@ def _step_numbers(versions: list[str]) -> list[int]:
 
 def _read_url(url: str | None) -> bytes:
     assert url is not None
-    return pybase64.b64decode(url.partition(",")[2], validate=True)
+    header, _, payload = url.partition(",")
+    is_frames = header.startswith("data:video/jpeg")  # images in base64 with commas between, which are no one file
+    return payload.encode() if is_frames else pybase64.b64decode(payload, validate=True)
 
 
 def _plain_url(url: str) -> str:

@@ -32,9 +32,9 @@ _PAYLOAD = re.compile(
 )
 _DECODER_FAILURES = {
     "audio": re.compile(r"Error opening <_io\.BytesIO|flac decoder|psf_fseek"),
-    "video": re.compile("division by zero"),
+    "video": re.compile("division by zero|video items, but instead found 0"),
 }
-"""vLLM answers 500 to audio that libsndfile cannot open or read, and under some models to a video of one frame."""
+"""vLLM answers 500 to audio that libsndfile cannot open or read, and in some models to a video of under 2 frames."""
 NEEDS_NEWER = "turnbridge needs vLLM 0.30 or later."
 _ADVICE = {
     401: "Set engine_api_key to the engine's key.",

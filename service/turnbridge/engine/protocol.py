@@ -280,7 +280,9 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
         fields = fields | {"features": request.features}
     parts: list[bytes] = []
     for item in request.media:
-        head = b'{"type":"%s_url","uuid":"%s"' % (item.modality.encode(), (item.hash + suffix).encode())
+        # vLLM has one cache for all modalities, and an MP4 can be both a video and audio.
+        name = item.hash + suffix + ("" if item.modality == "image" else item.modality)
+        head = b'{"type":"%s_url","uuid":"%s"' % (item.modality.encode(), name.encode())
         parts += (b",", head, b',"url":"', urls[item.hash], b'"}') if item.hash in urls else (b",", head, b"}")
     media = (b',"content_parts":[', *parts[1:], b"]") if parts else ()
     ids = msgspec.json.encode(request.token_ids)[1:]
