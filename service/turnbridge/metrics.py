@@ -38,6 +38,7 @@ class Metrics:
 
         self.requests = self._gauge("requests_in_flight", "Admitted requests.")
         self.request_bytes = self._gauge("request_bytes_in_flight", "Body bytes that admitted requests hold.")
+        self.engine_bytes = self._gauge("engine_bytes_in_flight", "What turns hold of max_engine_bytes.")
         self.held = self._gauge("turns_held", "Turns waiting for a paused, stale or unreachable engine.")
         self.engine_up = self._gauge("engine_up", "1 while an engine is reachable and serves this vocabulary.")
         self.engines = Gauge("turnbridge_engines", "Engines by state.", ["state"], registry=self.registry)

@@ -25,7 +25,7 @@ from turnbridge.speech.plan import resolve_speech
 from turnbridge.store import Rollout, Store
 from turnbridge.turn.inflight import TurnsInFlight
 from turnbridge.turn.plan import check_sampling
-from turnbridge.turn.run import Context
+from turnbridge.turn.sampler import Context
 from turnbridge.turn.trial import MediaTrial
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.policy import EngineState

@@ -90,6 +90,10 @@ class Settings(BaseSettings):
     fsync: bool = Field(False, description="Flush each turn to the disk before answering, to survive a power cut.")
     idle_ttl: PositiveFloat | None = Field(None, description="Delete a rollout after this many seconds unchanged.")
     min_free_bytes: ByteSize = _size("256MiB", "Refuse turns below this much free disk, and rollouts below twice it.")
+    max_rollout_bytes: ByteSize = _size("4GiB", "The most that one rollout may store, with its media.")
+    max_rollout_messages: PositiveInt = Field(
+        250_000, description="The most messages that one rollout may store, over all its branches."
+    )
     cache_bytes: ByteSize = _size("256MiB", "Memory for the token histories of recent rollouts.")
 
     max_body_bytes: ByteSize = _size("256MiB", "The largest request body, after decompression.")
@@ -102,6 +106,7 @@ class Settings(BaseSettings):
     max_image_pixels: PositiveInt = Field(64_000_000, description="The most pixels in an image.")
     max_requests: PositiveInt = Field(8192, description="The most requests in flight.")
     max_bytes_in_flight: ByteSize = _size("2GiB", "The most request body bytes in flight.")
+    max_engine_bytes: ByteSize = _size("256MiB", "Memory for engine requests and answers, until they are passed on.")
     body_timeout: PositiveFloat = Field(120, description="Seconds that a request's body may take to arrive.")
     send_timeout: PositiveFloat = Field(60, description="Seconds that a caller may leave its reply unread.")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.core.cases import IMAGE, IMAGE_TAIL, STOP, chunk, echo, engine, plan, rows
 from turnbridge.engine.protocol import MediaRange
-from turnbridge.rollout.records import unpack_ids
+from turnbridge.rollout.records import join_routing, unpack_ids
 from turnbridge.turn.completion import Completion
 from turnbridge.wire.tokens import WeightVersion
 
@@ -39,7 +39,9 @@ def test_aborts_anywhere_give_one_reply_with_every_row_and_version(pieces):
     play(completion, [STOP], "stop", "last")
     tokens, sampled = completion.tokens(), [token for token_ids, _ in pieces for token in token_ids]
     assert unpack_ids(tokens.expanded).tolist() == [20, 21, *sampled, STOP]
-    assert np.frombuffer(tokens.rows.data, tokens.rows.dtype).tolist() == list(range(tokens.end - 1))
+    routing = join_routing(completion.routing)
+    assert (routing.shape, routing.dtype) == (tokens.rows.shape, tokens.rows.dtype)
+    assert np.frombuffer(routing.data, routing.dtype).tolist() == list(range(tokens.end - 1))
     by_token = [span.version for span in tokens.weight_versions for _ in range(span.start, span.end)]
     assert by_token == [*(str(number) for number, (token_ids, _) in enumerate(pieces) for _ in token_ids), "last"]
     assert (tokens.weight_versions[0].start, completion.restarts) == (4, 0)

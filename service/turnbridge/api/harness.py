@@ -7,6 +7,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import structs
 
+from turnbridge.api.access import TICKET
 from turnbridge.api.http import (
     SERVICE,
     Doc,
@@ -56,6 +57,7 @@ def _labelled(sent: HarnessRequest, request: web.Request) -> HarnessRequest:
 async def take_turn(kind: type[Dialect], request: web.Request) -> web.StreamResponse:
     with request.app[SERVICE].store.open(request.match_info["id"]) as rollout:
         sent = _labelled(await _read(kind, request, rollout), request)
+        request[TICKET].count_turns(sent.n)
         siblings = sent.turns(idempotency_key(request), retry_count(request), trace_headers(request))
         return await answer(request, rollout, siblings, sent.writer)
 

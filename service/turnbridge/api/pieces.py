@@ -15,7 +15,8 @@ Pieces = Iterator[Buffer]
 def as_base64(pieces: Iterable[Buffer]) -> Pieces:
     """A batch at a time. Base64 joins only at multiples of three bytes."""
     left = b""
-    for piece in map(memoryview, pieces):
+    for whole in pieces:
+        piece = memoryview(whole)
         for at in range(0, len(piece), BATCH):
             data = memoryview(left + piece[at : at + BATCH]) if left else piece[at : at + BATCH]
             cut = len(data) - len(data) % 3

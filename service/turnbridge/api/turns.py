@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 
 from aiohttp import web
 
@@ -21,20 +21,25 @@ from turnbridge.api.http import (
     report,
     trace_headers,
 )
-from turnbridge.concurrency import offload
-from turnbridge.dialects.base import ReplyWriter
+from turnbridge.api.pieces import BATCH, Pieces, as_base64, batches
+from turnbridge.budget import Hold, Stage
+from turnbridge.concurrency import HEAVY, offload
+from turnbridge.dialects.base import HOLE, ReplyWriter
 from turnbridge.errors import BridgeError
 from turnbridge.history.digests import digest
 from turnbridge.intake import Intake
+from turnbridge.rollout.flatten import reply_turn, wire_turn
 from turnbridge.store import Rollout
 from turnbridge.turn.inflight import PendingTurn
-from turnbridge.turn.plan import Prompt, TurnRequest
+from turnbridge.turn.plan import Prompt, StoredTurn, TurnRequest
 from turnbridge.wire.events import KEEPALIVE, event
 from turnbridge.wire.rollouts import ErrorBody, TurnBody
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import Turn, TurnDelta
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_STREAM_BATCH = 2**15
+_TOKEN_COST = 64  # bytes of arrays and JSON
 
 
 async def post_turn(request: web.Request) -> web.StreamResponse:
@@ -68,8 +73,8 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
 
 
 class _NativeWriter:
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> bytes:
-        return turns[0].to_json()
+    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+        yield HOLE
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
         return b""
@@ -78,7 +83,7 @@ class _NativeWriter:
         return event(delta, "delta")
 
     def end(self, turns: Sequence[Turn]) -> bytes:
-        return event(turns[0].to_json(), "turn")
+        return event(HOLE, "turn")
 
     def error(self, error: BridgeError) -> bytes:
         return event(native_error(error), "error")
@@ -96,101 +101,167 @@ async def answer(
     with service.turns.watch(rollout, siblings, changed, is_draining=service.is_draining) as pending:
         request[TURN_ID] = pending[0].turn_id
         request[TICKET].keyed_turns = [turn.task for turn in pending if turn.key and turn.task]
-        response: web.StreamResponse
-        if siblings[0].stream:
-            response = web.StreamResponse(headers=_STREAM_HEADERS)
-            send = _Stream(request, response, pending, writer).send(changed)
-        else:
-            while (turns := _ended(pending)) is None:
-                await changed.wait()
-                changed.clear()
-            assert pending[0].prompt
-            response = json_response(writer.whole(pending[0].prompt, turns))
-            send = _send_whole(request, response)
+        reply = _Reply(request, rollout, pending, writer, is_stream=siblings[0].stream)
         with suppress(ConnectionError):
-            if await send:
+            if await reply.send(changed):
                 for turn in pending:
                     turn.delivered = True
                 waited = max(turn.run.engine_seconds if turn.run else 0 for turn in pending)
                 service.metrics.bridge_seconds.observe(max(time.perf_counter() - request[RECEIVED] - waited, 0))
-    return response
+    return reply.response
 
 
-def _ended(pending: list[PendingTurn]) -> list[Turn] | None:
-    """None while any is under way. Raises the first failure."""
-    for turn in pending:
-        if isinstance(turn.outcome, BridgeError):
-            raise turn.outcome
-    turns = [turn.outcome for turn in pending if isinstance(turn.outcome, Turn)]
-    return turns if len(turns) == len(pending) else None
-
-
-async def _send_whole(request: web.Request, response: web.StreamResponse) -> bool:
-    await response.prepare(request)
-    await response.write_eof()
-    return True
-
-
-class _Stream:
+class _Reply:
     """Headers wait for the first token or keep-alive, so that an early failure is a plain HTTP error."""
 
     def __init__(
-        self, request: web.Request, response: web.StreamResponse, pending: list[PendingTurn], writer: ReplyWriter
+        self,
+        request: web.Request,
+        rollout: Rollout,
+        pending: list[PendingTurn],
+        writer: ReplyWriter,
+        *,
+        is_stream: bool,
     ) -> None:
-        self._request = request
-        self._response = response
+        self.response = web.StreamResponse(headers=_STREAM_HEADERS) if is_stream else json_response(b"")
+        self._request, self._rollout = request, rollout
         self._pending = pending
         self._writer = writer
-        self._num_sent = [0] * len(pending)
+        self._is_stream = is_stream
+        self._has_begun = False
+        self._offsets = [0] * len(pending)
+        """How much of each turn's deltas has gone out."""
 
     async def send(self, changed: asyncio.Event) -> bool:
-        """True when the last event has gone out."""
+        """True when the last byte has gone out."""
+        try:
+            while (turns := self._ended()) is None:
+                await (self._stream(changed) if self._is_stream else changed.wait())
+                changed.clear()
+        except BridgeError as error:
+            if not self.response.prepared:
+                raise
+            report(self._request, error)
+            await self.response.write_eof(self._writer.error(error))
+            return False
+        try:
+            await self._send_rest(turns)
+        except BridgeError as error:  # the routing could not be read back
+            if not self.response.prepared:
+                raise
+            report(self._request, error)
+            if self._request.transport:
+                self._request.transport.abort()  # only a broken body can take back a 200
+            return False
+        return True
+
+    def _ended(self) -> list[StoredTurn] | None:
+        """None while any is under way. Raises the first failure."""
+        for turn in self._pending:
+            if isinstance(turn.outcome, BridgeError):
+                raise turn.outcome
+        turns = [turn.outcome for turn in self._pending if isinstance(turn.outcome, StoredTurn)]
+        return turns if len(turns) == len(self._pending) else None
+
+    async def _stream(self, changed: asyncio.Event) -> None:
+        """Writes deltas and keep-alives until the turns have ended."""
         interval = self._request.app[SERVICE].settings.keepalive_interval
         loop = asyncio.get_running_loop()
         due = loop.time() + interval
         timer = loop.call_at(due, changed.set)
         try:
-            while (turns := _ended(self._pending)) is None:
-                if data := self._unsent() or (loop.time() >= due and self._writer.keepalive()):
+            while self._ended() is None:
+                changed.clear()
+                data = b""
+                for piece in self._unsent_deltas():
+                    if len(data := data + piece) > _STREAM_BATCH:
+                        changed.set()  # the rest follows when others have had their turn
+                        break
+                if data := data or (self._writer.keepalive() if loop.time() >= due else b""):
                     due = loop.time() + interval
                     await self._write(data)
                 if loop.time() >= timer.when() - 0.001:
                     timer = loop.call_at(max(due, loop.time() + 0.002), changed.set)
-                await changed.wait()
-                changed.clear()
-        except BridgeError as error:
-            if not self._response.prepared:
-                raise
-            report(self._request, error)
-            await self._response.write_eof(self._writer.error(error))
-            return False
+                await (asyncio.sleep(0) if changed.is_set() else changed.wait())
         finally:
             timer.cancel()
-        await self._response.prepare(self._request)
-        await self._response.write_eof(self._unsent() + self._writer.end(turns))
-        return True
+
+    def _unsent_deltas(self) -> Iterator[bytes]:
+        for index, turn in enumerate(self._pending):
+            while turn.deltas and self._offsets[index] < turn.deltas.end:
+                delta, self._offsets[index] = turn.deltas.read(self._offsets[index])
+                if turn.key is None:  # no other caller can join it
+                    turn.deltas.drop_before(self._offsets[index])
+                yield self._event(index, delta)
+
+    def _event(self, index: int, delta: TurnDelta) -> bytes:
+        if self._has_begun:
+            return self._writer.delta(index, delta)
+        self._has_begun, prompt = True, self._pending[index].prompt
+        assert prompt
+        return self._writer.begin(prompt, [turn.turn_id for turn in self._pending]) + self._writer.delta(index, delta)
 
     async def _write(self, data: bytes) -> None:
-        await self._response.prepare(self._request)
-        await self._response.write(data)
+        await self.response.prepare(self._request)
+        await self.response.write(data)
 
-    def _unsent(self) -> bytes:
-        events = []
+    # The end of a stream, or all of a whole reply
+
+    async def _send_rest(self, turns: list[StoredTurn]) -> None:
+        num_bytes = sum(map(_reply_size, turns))
+        cost = HEAVY if any(turn.lacks_routing for turn in turns) else num_bytes // 2
+        with closing(Hold(self._request.app[SERVICE].engines.budget, self._rollout.id)) as hold:
+            await hold.take(num_bytes, Stage.REPLY)
+            remaining = batches(self._with_whole_turns(self._rest(turns), turns))
+            data, is_last = await offload(cost, remaining.__next__)
+            if isinstance(self.response, web.Response):
+                if is_last:
+                    self.response.body, data = data, b""
+                else:
+                    self.response = web.StreamResponse(headers=self.response.headers)
+            while not is_last:
+                await self._write(data)
+                data, is_last = await offload(cost, remaining.__next__)
+            await self.response.prepare(self._request)
+            await self.response.write_eof(data)
+
+    def _rest(self, stored: list[StoredTurn]) -> Iterator[bytes]:
+        turns = [reply_turn(each.record, self._rollout.options, each.speech) for each in stored]
+        if not self._is_stream:
+            assert self._pending[0].prompt
+            yield from self._writer.whole(self._pending[0].prompt, turns)
+            return
+        yield from self._unsent_deltas()
         for index, turn in enumerate(self._pending):
-            deltas = turn.deltas
-            if not deltas and isinstance(turn.outcome, Turn):  # it is a replay, or was started by a whole request
-                deltas = [_as_one_delta(turn.outcome)]
-            if turn.prompt and (deltas := deltas[self._num_sent[index] :]):
-                if not any(self._num_sent):
-                    events.append(self._writer.begin(turn.prompt, [each.turn_id for each in self._pending]))
-                events += [self._writer.delta(index, delta) for delta in deltas]
-                self._num_sent[index] += len(deltas)
-        return b"".join(events)
+            if turn.deltas is None:  # it is a replay, or was started by a whole request
+                yield self._event(index, _as_one_delta(turns[index]))
+        yield self._writer.end(turns)
+
+    def _with_whole_turns(self, pieces: Iterator[bytes], stored: list[StoredTurn]) -> Pieces:
+        """Fills the writer's holes, one turn at a time."""
+        remaining = iter(stored)
+        for piece in pieces:
+            first, *others = piece.split(HOLE)
+            yield first
+            for after, turn in zip(others, remaining, strict=False):
+                record, rows = turn.record, turn.record.tokens.rows
+                head, rest = wire_turn(record, self._rollout.options, turn.speech).json_around_routing()
+                yield head
+                if rows:
+                    yield from as_base64(self._rollout.stream_routing(record.id) if turn.lacks_routing else [rows.data])
+                yield from (rest, after)
+
+
+def _reply_size(turn: StoredTurn) -> int:
+    """About how much memory it takes to write this turn out with all its fields."""
+    tokens = turn.record.tokens
+    top_logprobs = 16 * len(tokens.top_logprobs[0]) if tokens.top_logprobs else 0
+    routing = 2 * min(tokens.rows.num_bytes, BATCH) if tokens.rows else 0
+    return _TOKEN_COST * (tokens.end - tokens.start) + top_logprobs + routing
 
 
 def _as_one_delta(turn: Turn) -> TurnDelta:
-    reply, first = turn.message, -turn.usage.completion_tokens
-    ids, logprobs = turn.token_ids[first:].tolist(), turn.logprobs[first:].tolist()
+    reply, ids, logprobs = turn.message, turn.token_ids.tolist(), turn.logprobs.tolist()
     return TurnDelta(ids, logprobs, reply.reasoning_content or "", reply.content or "", turn.top_logprobs)
 
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import secrets
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 from aiohttp import web
 
 from turnbridge.api.http import SERVICE, Doc, Route, json_response, read_query
 from turnbridge.audit.compare import compare
 from turnbridge.audit.report import Audit, AuditQuery, SampleAudit
+from turnbridge.budget import Hold
 from turnbridge.engine.client import Session
 from turnbridge.engine.protocol import ONE_TOKEN, EngineFailure, GenerateRequest
 from turnbridge.errors import (
@@ -44,7 +45,7 @@ async def _audit_branch(service: Service, rollout: Rollout, path: list[Node]) ->
     ids = (stored.token_ids if stored.renderer_token_ids is None else stored.renderer_token_ids).tolist()
     salt = secrets.token_hex(8)  # with new names for the files too, it keeps the engine's caches out of the audit
     session = Session(rollout_id=rollout.id, adapter=rollout.options.adapter, cache_salt=salt, media_suffix=salt)
-    with service.engine_calls(session) as calls:
+    with service.engine_calls(session) as calls, closing(Hold(service.engines.budget, rollout.id)) as hold:
         while True:
             # The engine needs room for one token. A branch's last token is a sampled one, so it is never a placeholder.
             num_cut = int(len(stored.token_ids) >= (await calls.ready()).context_length)
@@ -58,13 +59,15 @@ async def _audit_branch(service: Service, rollout: Rollout, path: list[Node]) ->
             )
             files = [await asyncio.to_thread(rollout.read_media, key) for key in calls.media_to_send(call)]
             try:
-                async with aclosing(calls.generate(call, files)) as chunks:
+                async with aclosing(calls.generate(call, files, hold)) as chunks:
                     (chunk,) = [chunk async for chunk in chunks]
             except EngineFailure as failure:
+                hold.release()
                 await calls.failed(failure, ())
                 continue
             if chunk.finish_reason != "abort":
                 return await asyncio.to_thread(compare, records, stored, len(stored.token_ids) - num_cut, chunk)
+            hold.release()
             await calls.answered(num_tokens=0, is_aborted=True)
 
 

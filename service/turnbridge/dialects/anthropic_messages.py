@@ -11,6 +11,7 @@ from turnbridge.chat import Attachment, Call, Message, Role
 from turnbridge.dialects.base import (
     VLLM_IGNORED,
     VLLM_REFUSED,
+    WHOLE_TURN,
     Dialect,
     Request,
     RequestOptions,
@@ -296,7 +297,7 @@ class MessagesWriter:
         self._open: str | None = None
         """The type of the block that deltas go to."""
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> bytes:
+    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
         (turn,) = turns
         reply, content = turn.message, list[dict[str, Any]]()
         if reply.reasoning_content:
@@ -306,7 +307,7 @@ class MessagesWriter:
             content.append({"type": "text", "text": reply.content})
         content += [_tool_use(call, Raw(str(call.function.arguments))) for call in reply.tool_calls or ()]
         usage = _usage(turn.usage.prompt_tokens, turn.usage.completion_tokens)
-        return to_json(_message(turn.id, prompt.model, content, usage) | self._stop(turn) | self._native(turn))
+        yield to_json(_message(turn.id, prompt.model, content, usage) | self._stop(turn) | self._native(turn))
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
         self._turn_id = turn_ids[0]
@@ -346,7 +347,7 @@ class MessagesWriter:
         return {"stop_reason": _STOP_REASONS[turn.finish_reason], "stop_sequence": None}
 
     def _native(self, turn: Turn) -> dict[str, Raw]:
-        return {"turn": Raw(turn.to_json())} if self._include_turn else {}
+        return {"turn": WHOLE_TURN} if self._include_turn else {}
 
     def _enter(self, block: dict[str, Any]) -> bytes:
         if self._open == block["type"]:

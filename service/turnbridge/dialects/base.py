@@ -37,6 +37,9 @@ VLLM_REFUSED = {
 INSTRUCTIONS = "instructions"
 """The origin of a system message whose first part is a Responses request's instructions."""
 NO_TOOLS = Raw(b"[]")
+HOLE = b"\0"
+"""No JSON has this byte, so it can mark where something is to be put in."""
+WHOLE_TURN = Raw(HOLE)
 
 Stop = Annotated[str, Meta(max_length=4096)]
 Stops = Annotated[tuple[Stop, ...], Meta(max_length=256)]
@@ -104,10 +107,14 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
 
 
 class ReplyWriter(Protocol):
-    """Writes the reply to one request. `index` counts the request's turns, of which only `n` asks for several."""
+    """Writes the reply to one request. `index` counts the request's turns, of which only `n` asks for several.
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> bytes:
-        """The JSON body of a reply that is not streamed."""
+    The turns that it is given have only their sampled tokens. It writes `WHOLE_TURN` where a turn is to stand with all
+    its fields: never, or once for each turn and in their order.
+    """
+
+    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+        """The JSON body of a reply that is not streamed, in pieces that each hold at most one turn."""
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
         """The events before the first delta."""

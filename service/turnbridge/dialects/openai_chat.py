@@ -8,7 +8,16 @@ import msgspec
 from msgspec import Meta, Raw, Struct, structs
 
 from turnbridge.chat import Message
-from turnbridge.dialects.base import NO_TOOLS, Dialect, RequestOptions, Tool, ToolChoice, without_nulls
+from turnbridge.dialects.base import (
+    HOLE,
+    NO_TOOLS,
+    WHOLE_TURN,
+    Dialect,
+    RequestOptions,
+    Tool,
+    ToolChoice,
+    without_nulls,
+)
 from turnbridge.dialects.fields import Fields, ToolSet, Unsupported, need, read_fields, unsupported
 from turnbridge.dialects.openai_common import IGNORED, REFUSED, Format, OpenAIRequest, openai_error
 from turnbridge.errors import BridgeError
@@ -139,20 +148,19 @@ class ChatWriter:
         self._renderer = renderer
         self._head: dict[str, Any] = {"id": "", "created": int(time.time())}
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> bytes:
-        choices = []
+    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+        whole = {"id": turns[0].id, "model": prompt.model, "object": "chat.completion", "choices": [Raw(HOLE)]}
+        head, rest = to_json(self._head | whole | {"usage": _usage(turns)} | self._prompt_fields(prompt)).split(HOLE)
         for index, turn in enumerate(turns):
-            first, message = -turn.usage.completion_tokens, turn.message
+            message = turn.message
             if not self._sent.include_reasoning:
                 message = structs.replace(message, reasoning_content=None)
             tokens: dict[str, Any] = {"logprobs": None}
             if self._sent.logprobs or self._sent.return_token_ids:
-                tokens |= self._token_fields(
-                    turn.token_ids[first:].tolist(), turn.logprobs[first:].tolist(), turn.top_logprobs
-                )
-            choices.append({"index": index, "message": message} | tokens | self._ending(turn))
-        whole = {"id": turns[0].id, "model": prompt.model, "object": "chat.completion", "choices": choices}
-        return to_json(self._head | whole | {"usage": _usage(turns)} | self._prompt_fields(prompt))
+                tokens |= self._token_fields(turn.token_ids.tolist(), turn.logprobs.tolist(), turn.top_logprobs)
+            yield b"," if index else head
+            yield to_json({"index": index, "message": message} | tokens | self._ending(turn))
+        yield rest
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
         self._head |= {"id": turn_ids[0], "model": prompt.model, "object": "chat.completion.chunk"}
@@ -194,12 +202,12 @@ class ChatWriter:
         if self._sent.return_weight_versions:  # vLLM counts them from the reply's first token
             at, spans = turn.usage.prompt_tokens, turn.weight_versions
             ending["weight_versions"] = [WeightVersion(span.version, span.start - at, span.end - at) for span in spans]
-        return ending | {"turn_id": turn.id} | ({"turn": Raw(turn.to_json())} if self._sent.include_turn else {})
+        return ending | {"turn_id": turn.id} | ({"turn": WHOLE_TURN} if self._sent.include_turn else {})
 
     def _prompt_fields(self, prompt: Prompt) -> dict[str, Any]:
         if not (self._sent.return_token_ids or self._sent.return_prompt_text):
             return {}
-        ids = b"".join((b"[", prompt.history if prompt.tail else prompt.history[:-1], to_json(prompt.tail)[1:]))
+        ids = b"".join((b"[", prompt.history if len(prompt.tail) else prompt.history[:-1], to_json(prompt.tail)[1:]))
         fields: dict[str, Any] = {"prompt_token_ids": Raw(ids)} if self._sent.return_token_ids else {}
         if self._sent.return_prompt_text:
             fields["prompt_text"] = self._renderer.decode(msgspec.json.decode(ids))

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, Literal
 
-from msgspec import Raw
-
 from turnbridge.chat import free_text_of
+from turnbridge.dialects.base import WHOLE_TURN
 from turnbridge.dialects.fields import Alias
 from turnbridge.dialects.openai_common import openai_error
 from turnbridge.errors import BridgeError, ContextLengthExceeded
@@ -117,12 +116,12 @@ class ResponsesWriter:
         self._include_turn = include_turn
         self._numbers = count()
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> bytes:
+    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
         (turn,) = turns
         self._output.turn_id, self._head["model"] = turn.id, prompt.model
         for _ in (*self._add(turn.message.reasoning_content, turn.message.content), *self._output.finish(turn)):
             pass
-        return to_json(self._finished(turn))
+        yield to_json(self._finished(turn))
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
         self._output.turn_id, self._head["model"] = turn_ids[0], prompt.model
@@ -165,7 +164,7 @@ class ResponsesWriter:
         response |= {"temperature": turn.sampling.temperature, "top_p": turn.sampling.top_p or 1.0}
         if turn.finish_reason == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return response | {"turn": Raw(turn.to_json())} if self._include_turn else response
+        return response | {"turn": WHOLE_TURN} if self._include_turn else response
 
 
 def _usage(usage: Usage) -> Json:

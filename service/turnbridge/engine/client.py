@@ -17,7 +17,9 @@ from aiohttp.connector import Connection
 from blake3 import blake3
 from msgspec import Struct
 
+from turnbridge.budget import FREE, ByteBudget, Hold
 from turnbridge.concurrency import Pacer, offload
+from turnbridge.engine.answers import read_streamed, read_whole
 from turnbridge.engine.errors import is_over_decode_limit, may_want_data
 from turnbridge.engine.protocol import (
     GENERATE,
@@ -30,21 +32,20 @@ from turnbridge.engine.protocol import (
     Refusal,
     TooMuchMedia,
     Unreachable,
-    read_chunk,
     read_refusal,
     write_request,
 )
 from turnbridge.media import MediaFile
 from turnbridge.metrics import Metrics
-from turnbridge.wire.events import read_events
+from turnbridge.wire.arrays import Buffer
 
 _KEEPALIVE = 4  # seconds; vLLM closes idle connections after 5
 _PING_AFTER = 2
 _MAX_PINNED, _PINNED_SECONDS = 4096, 600
 _DECODE_BUDGET = 600_000_000 // 4
 """The pixels to send in one request. By default vLLM decodes at most 716 MB, at 4 bytes a pixel."""
-_LARGE_EVENT = 4096
-"""An event with more bytes holds the prompt or the routing, and not only a few tokens."""
+_PIECE = 2**20
+_UNBOUNDED = 2**62
 _MAX_SENT_FILES = 65536
 _MISSES_BEFORE_BACKOFF = 8
 _BACKOFF_SECONDS = 5.0
@@ -90,7 +91,7 @@ class EngineHttp:
             skip_auto_headers=("Accept-Encoding",),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-            read_bufsize=2**16,  # a reply that is not being read yet stays in the kernel's buffers
+            read_bufsize=2**14,  # a reply that is not being read yet stays in the kernel's buffers
         )
 
     @property
@@ -109,7 +110,7 @@ class EngineHttp:
 
     @asynccontextmanager
     async def open(
-        self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None
+        self, path: str, body: bytes | AsyncIterator[Buffer] | None = None, headers: dict[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A 200 response. Leaving before its end closes the connection, which stops the engine's work."""
         method = "GET" if body is None else "POST"
@@ -199,9 +200,19 @@ class Channel:
         return batches[-1]
 
     async def generate(
-        self, request: GenerateRequest, files: Sequence[MediaFile], session: Session, info: EngineInfo
+        self,
+        request: GenerateRequest,
+        files: Sequence[MediaFile],
+        session: Session,
+        info: EngineInfo,
+        hold: Hold | None = None,
     ) -> AsyncGenerator[Chunk]:
-        """The reply's chunks. Media that is not in `files` is sent by name alone. Raises `EngineFailure`."""
+        """The reply's chunks. Media that is not in `files` is sent by name alone. Raises `EngineFailure`.
+
+        `hold` comes with room for the request, and is released once that is written. It then takes room for the
+        answer, and still has that at the end. A call that only prepares another runs in that call's room.
+        """
+        hold = hold or Hold(ByteBudget(_UNBOUNDED), session.rollout_id)
         await self._calls.wait()  # after a pause, all held turns come at once
         body, sent = await offload(sum(len(file.data) for file in files), _write, request, files, session, info)
         del files  # the body holds them now
@@ -213,23 +224,15 @@ class Channel:
             await asyncio.wait([self.pinging])
         self.num_calls += 1
         try:
-            async with self.http.open(GENERATE, body, _headers(session, info)) as response:
-                if not session.stream:
-                    await self._replies.wait()
-                    data = await response.read()
-                    yield await offload(len(data) // 4, read_chunk, data, request)
+            opening = self.http.open(GENERATE, _poured(body, hold), _headers(session, info, len(body)))
+            del body
+            async with opening as response:
+                if session.stream:
+                    async with aclosing(read_streamed(response, request, info, hold, self._replies)) as chunks:
+                        async for chunk in chunks:
+                            yield chunk
                 else:
-                    has_ended = False
-                    async for _, data in read_events(response.content.iter_any()):
-                        if len(data) > _LARGE_EVENT:
-                            await self._replies.wait()
-                        elif data.strip() == b"[DONE]":
-                            continue
-                        chunk = read_chunk(data, request)
-                        has_ended |= chunk.finish_reason is not None
-                        yield chunk
-                    if not has_ended:
-                        raise Unreachable("the stream ended before the reply")
+                    yield await read_whole(response, request, hold, self._replies)
         except Refusal as refusal:
             if is_over_decode_limit(refusal):
                 if len(sent) > 1 and self._send_all_until != math.inf:
@@ -326,8 +329,22 @@ def _write(
     return write_request(request, urls, fields, session.media_suffix), {key: len(url) for key, url in urls.items()}
 
 
-def _headers(session: Session, info: EngineInfo) -> dict[str, str]:
-    headers = session.trace | {"X-Session-ID": session.rollout_id}
+def _poured(body: bytes, hold: Hold) -> bytes | AsyncIterator[Buffer]:
+    """aiohttp keeps a body until its answer has come, which can take minutes. An iterator lets go once it has ended."""
+
+    async def pieces() -> AsyncIterator[Buffer]:
+        for at in range(0, len(body), _PIECE):
+            yield memoryview(body)[at : at + _PIECE]
+        hold.release()
+
+    if len(body) > FREE:
+        return pieces()
+    hold.release()
+    return body
+
+
+def _headers(session: Session, info: EngineInfo, body_size: int) -> dict[str, str]:
+    headers = session.trace | {"X-Session-ID": session.rollout_id, "Content-Length": str(body_size)}
     if info.num_ranks > 1:
         sharer = session.group or session.rollout_id
         headers["X-data-parallel-rank"] = str(int.from_bytes(blake3(sharer.encode()).digest(8)) % info.num_ranks)

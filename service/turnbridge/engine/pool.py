@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 from yarl import URL
 
+from turnbridge.budget import ByteBudget
 from turnbridge.engine.client import Channels, EngineHttp
 from turnbridge.engine.errors import PAUSED, explain
 from turnbridge.engine.policy import Policy, is_named
@@ -304,6 +305,8 @@ class EnginePool:
     ) -> None:
         self.policy = policy
         self.engines = [Engine(url, policy, renderer, settings, metrics, new_trial) for url in urls]
+        self.budget = ByteBudget(settings.max_engine_bytes)
+        metrics.engine_bytes.set_function(lambda: self.budget.num_held)
         self.update_lock = asyncio.Lock()
         self._updates: set[asyncio.Task[None]] = set()
         self._reference = self.engines[0]

@@ -395,7 +395,7 @@ def _rows(sent: str | _RawRows, cut: memoryview, first_row: int) -> RoutedExpert
             rows = RoutedExperts(data=data, shape=sent.shape, dtype=sent.dtype, start=start)
     except ValueError as error:
         raise EngineError(f"The engine's routed experts cannot be read: {str(error)[:300]}") from error
-    if rows.dtype not in _ROW_DTYPES or len(rows.data) != math.prod(rows.shape) * np.dtype(rows.dtype).itemsize:
+    if rows.dtype not in _ROW_DTYPES or len(rows.data) != rows.num_bytes:
         raise EngineError(f"The engine's routed experts are not {rows.shape} integers.")
     return rows
 

@@ -11,6 +11,7 @@ from functools import partial
 from blake3 import blake3
 from msgspec import structs
 
+from turnbridge.budget import Hold
 from turnbridge.chat import Attachment
 from turnbridge.engine import shield
 from turnbridge.engine.client import Channel, Session
@@ -72,6 +73,11 @@ class EngineCalls:
             self.session = asked
         return lease.info
 
+    @property
+    def weight_version(self) -> str | None:
+        """The one that the engine had at the last `ready`."""
+        return (self._lease.version or self._lease.reported) if self._lease else None
+
     def media_to_send(self, request: GenerateRequest) -> list[str]:
         """The hashes of the files whose data the next call needs. A bare 500 can also mean that one was lost."""
         hashes = [item.hash for item in request.media]
@@ -84,8 +90,8 @@ class EngineCalls:
         channels, is_pinned = self._lease.engine.channels, request.media and self._lease.info.has_many_frontends
         return channels.pinned(self.session.rollout_id) if is_pinned else channels.shared
 
-    async def generate(self, request: GenerateRequest, files: list[MediaFile]) -> AsyncGenerator[Chunk]:
-        """One call's chunks, under their true weight versions. Raises `EngineFailure`."""
+    async def generate(self, request: GenerateRequest, files: list[MediaFile], hold: Hold) -> AsyncGenerator[Chunk]:
+        """One call's chunks, under their true weight versions. Raises `EngineFailure`. See `Channel` for `hold`."""
         assert self._lease
         lease, channel, num_sampled = self._lease, self._channel(request), 0
         if files and self._num_media_misses < _MAX_MEDIA_MISSES:
@@ -96,7 +102,7 @@ class EngineCalls:
                 yield second
                 return
             request, files = second, []
-        async with aclosing(channel.generate(request, files, self.session, lease.info)) as chunks:
+        async with aclosing(channel.generate(request, files, self.session, lease.info, hold)) as chunks:
             del files
             async for chunk in chunks:
                 num_sampled += len(chunk.token_ids)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from turnbridge.chat import MM_TOKEN_TYPES, Attachment, Message
 from turnbridge.rollout.records import PlacedMedia, TurnRecord, TurnTokens, join_routing, join_versions, unpack_ids
@@ -91,6 +92,16 @@ def _token_types(media: list[PlacedMedia], start: int, size: int) -> Bytes:
 
 def wire_turn(record: TurnRecord, options: RolloutOptions, speech: Speech | None = None) -> Turn:
     return Turn(**flatten([record], [is_trainable(record, options)]), **_details(record), speech=speech)
+
+
+def reply_turn(record: TurnRecord, options: RolloutOptions, speech: Speech | None = None) -> Turn:
+    """The turn with only its sampled tokens, which is all that a vendor's reply is made from."""
+    tokens = record.tokens
+    sampled = tokens.expanded[-4 * tokens.num_sampled :]
+    tokens = structs.replace(
+        tokens, start=tokens.first_sampled, expanded=sampled, logical=None, content=[], media=[], rows=None
+    )
+    return wire_turn(structs.replace(record, tokens=tokens), options, speech)
 
 
 def turn_summary(record: TurnRecord, reward: float | None = None, *, delivered: bool) -> TurnSummary:

@@ -127,6 +127,11 @@ class TurnRecord(Struct, frozen=True, kw_only=True):
     """Whether that message is the parent's cut reply. `messages` then holds only what the caller added to it."""
     speech: StoredSpeech | None = None
 
+    def with_routing(self, data: bytes) -> "TurnRecord":
+        rows = self.tokens.rows
+        tokens = structs.replace(self.tokens, rows=rows and structs.replace(rows, data=data))
+        return structs.replace(self, tokens=tokens)
+
     @property
     def file_hashes(self) -> list[str]:
         """The media files that its sample needs."""

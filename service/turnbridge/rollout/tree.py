@@ -1,9 +1,9 @@
 """A rollout's turns as a tree with no tokens in it, and one branch of it in the form that the next turn needs."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from typing import Literal
 
 import msgspec
@@ -90,7 +90,9 @@ class Tree:
         self.by_key: dict[str, Node] = {}
         self.by_fingerprint: dict[bytes, list[Node]] = defaultdict(list)
         self.num_digests = 0
-        self._reserved: set[bytes] = set()
+        self._positions: set[bytes] = set()
+        self._free_numbers: dict[str | None, list[int]] = {}
+        """For each parent, a heap of sibling numbers that no running turn has. All above its largest are free too."""
         for node in nodes:
             self.add(node)
 
@@ -99,6 +101,7 @@ class Tree:
         self.children[node.id], self.successors[node.id] = [], []
         self.children[node.parent].append(node)
         self.successors[node.requested_parent].append(node)
+        self._positions.add(node.position)
         self.num_digests += len(node.digests)
         if node.extends_reply:
             first = next(above for above in reversed(self.path(node.parent)) if not above.extends_reply)
@@ -141,14 +144,18 @@ class Tree:
     def reserve_position(self, parent: str | None) -> Iterator[bytes]:
         """The first position under `parent` that no stored or running turn has."""
         above = self.nodes[parent].position if parent else b""
-        stored = {node.position for node in self.children[parent]}
-        positions = (blake3(b"%s/%d" % (above, number)).digest(16) for number in count())
-        position = next(each for each in positions if each not in stored and each not in self._reserved)
-        self._reserved.add(position)
+        free = self._free_numbers.setdefault(parent, [0])
+        while True:
+            number = heapq.heappop(free)
+            if not free:
+                free.append(number + 1)
+            if (position := blake3(b"%s/%d" % (above, number)).digest(16)) not in self._positions:
+                break
         try:
             yield position
         finally:
-            self._reserved.remove(position)
+            if position not in self._positions:
+                heapq.heappush(free, number)
 
 
 def _json_run(packed: bytes) -> bytes:

@@ -1,9 +1,10 @@
 """Rollouts on disk: an SQLite index, one append-only file for each rollout, and one file for each media item.
 
-The rest of the service uses only the two classes below. No other code knows a table, a file or an offset.
+The rest of the service uses only the names below. No other code knows a table, a file or an offset.
 """
 
 from turnbridge.store.rollout import Rollout
 from turnbridge.store.store import Store
+from turnbridge.store.turn_file import SharedRows, common_length
 
-__all__ = ["Rollout", "Store"]
+__all__ = ["Rollout", "SharedRows", "Store", "common_length"]

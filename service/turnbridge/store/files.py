@@ -9,8 +9,7 @@ import fcntl
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import accumulate
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -22,6 +21,8 @@ from turnbridge.rollout.records import ARRAYS_MIME
 from turnbridge.wire.arrays import Buffer
 
 _RESERVE_BYTES = 2**21
+_CHECKSUM_SIZE = 16
+_PIECE = 2**20
 
 
 class Extent(Struct, frozen=True, array_like=True, gc=False):
@@ -31,9 +32,31 @@ class Extent(Struct, frozen=True, array_like=True, gc=False):
     size: int
     checksum: bytes
 
+    def start(self, size: int, pieces: Iterable[bytes]) -> "Extent":
+        """The extent of its first `size` bytes. `pieces` are its data, and are read to their end."""
+        hasher, left = blake3(), size
+        for piece in pieces:
+            hasher.update(memoryview(piece)[:left])
+            left = max(left - len(piece), 0)
+        return Extent(self.offset, size, hasher.digest(_CHECKSUM_SIZE))
+
 
 def _checksum(data: Buffer) -> bytes:
-    return blake3(data).digest(16)
+    return blake3(data).digest(_CHECKSUM_SIZE)
+
+
+def _write_pieces(descriptor: int, offset: int, pieces: Iterable[Buffer]) -> Extent:
+    hasher, end = blake3(), offset
+    for piece in pieces:
+        _write_whole(descriptor, [piece], end)
+        hasher.update(piece)
+        end += len(piece)
+    return Extent(offset, end - offset, hasher.digest(_CHECKSUM_SIZE))
+
+
+def _write_whole(descriptor: int, parts: Sequence[Buffer], offset: int) -> None:
+    if os.pwritev(descriptor, parts, offset) < sum(map(len, parts)):
+        raise OSError(errno.ENOSPC, "short write")
 
 
 def unlink_all(paths: Iterable[Path]) -> None:
@@ -81,20 +104,35 @@ class Files:
             return 0, 0
         return status.st_size, status.st_mtime_ns
 
-    def append(self, rollout_id: str, offset: int, parts: Sequence[Buffer]) -> list[Extent]:
+    def free_bytes(self) -> int:
+        disk = os.statvfs(self.folder)
+        return disk.f_bavail * disk.f_frsize
+
+    def append(self, rollout_id: str, offset: int, record: bytes, routing: Iterable[Buffer]) -> tuple[Extent, Extent]:
         """Writes at `offset`, over whatever a crash or a refusal left there."""
-        self._write(f"{self.folder}/rollouts/{rollout_id}", offset, parts)
+        with self._opened(f"{self.folder}/rollouts/{rollout_id}", fsync=self.fsync) as descriptor:
+            extents = (
+                _write_pieces(descriptor, offset, [record]),
+                _write_pieces(descriptor, offset + len(record), routing),
+            )
         if offset == 0:
             self.sync("rollouts")
-        offsets = accumulate(map(len, parts), initial=offset)
-        return [Extent(at, len(part), _checksum(part)) for at, part in zip(offsets, parts, strict=False)]
+        return extents
 
-    def _write(self, path: str | Path, offset: int, parts: Sequence[Buffer]) -> None:
+    def spool_path(self, rollout_id: str) -> Path:
+        """For bytes that a turn under way has no memory for. The next start removes what a crash leaves of them."""
+        return self._pending("rollouts", rollout_id)
+
+    def spool(self, path: Path, data: Buffer) -> Extent:
+        with self._opened(path, fsync=False) as descriptor:
+            return _write_pieces(descriptor, 0, [data])
+
+    @contextmanager
+    def _opened(self, path: str | Path, *, fsync: bool) -> Iterator[int]:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            if os.pwritev(descriptor, parts, offset) < sum(map(len, parts)):
-                raise OSError(errno.ENOSPC, "short write", path)
-            if self.fsync:
+            yield descriptor
+            if fsync:
                 os.fsync(descriptor)
         finally:
             os.close(descriptor)
@@ -116,11 +154,28 @@ class Files:
                 data = os.pread(file.fileno(), extent.size, extent.offset)
                 yield data if _checksum(data) == extent.checksum else None
 
+    def stream(self, path: Path, extents: Iterable[Extent]) -> Iterator[bytes | None]:
+        """The extents' bytes, 1 MiB at a time. None follows the pieces of one that is damaged or missing."""
+        try:
+            file = path.open("rb", buffering=0)
+        except FileNotFoundError:
+            yield None
+            return
+        with file:
+            for extent in extents:
+                hasher, end = blake3(), extent.offset + extent.size
+                for at in range(extent.offset, end, _PIECE):
+                    hasher.update(piece := os.pread(file.fileno(), min(end - at, _PIECE), at))
+                    yield piece
+                if hasher.digest(_CHECKSUM_SIZE) != extent.checksum:
+                    yield None
+
     def stage_media(self, media: MediaFile) -> Path:
         """A media file holds its MIME type, a newline, a checksum of the data, and the data."""
         staged = self._pending("media", media.hash)
         try:
-            self._write(staged, 0, (media.mime.encode(), b"\n", _checksum(media.data), media.data))
+            with self._opened(staged, fsync=self.fsync) as descriptor:
+                _write_whole(descriptor, (media.mime.encode(), b"\n", _checksum(media.data), media.data), 0)
         except OSError:
             staged.unlink(missing_ok=True)
             raise
@@ -130,7 +185,7 @@ class Files:
         """None if the file is damaged or missing."""
         try:
             with self.path("media", media_hash).open("rb") as file:
-                mime, checksum, data = file.readline(64).rstrip(), file.read(16), file.read()
+                mime, checksum, data = file.readline(64).rstrip(), file.read(_CHECKSUM_SIZE), file.read()
         except FileNotFoundError:
             return None
         is_intact = _checksum(data) == checksum and mime.decode(errors="replace") in (ARRAYS_MIME, *MIME_TYPES)

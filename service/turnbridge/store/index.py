@@ -13,7 +13,7 @@ from turnbridge.rollout.records import ModelIdentity
 from turnbridge.store.files import Files
 from turnbridge.store.listing import SUMMARY_COLUMNS, Listing, json_text, read_summary
 from turnbridge.store.schema import prepare_database
-from turnbridge.store.turns import SET_TOTALS, StoredNode, Totals, decode_node
+from turnbridge.store.turns import SET_TOTALS, StoredNode, Totals, decode_node, encode_node
 from turnbridge.wire.rollouts import FinishRequest, RolloutOptions, RolloutSummary
 
 _ADD_TURN = f"""UPDATE rollouts SET {SET_TOTALS}, updated_at = ?, num_turns = num_turns + 1, size = ?,
@@ -122,21 +122,19 @@ class Index:
     def add_turn(
         self, rollout: RolloutRow, node: StoredNode, totals: Totals, media: Mapping[str, int], now: float
     ) -> None:
-        """`media` has the size of each file that came with the turn."""
+        """`media` has the size of each file that came with the turn and is new to the rollout."""
         with self._db as db:
-            row = (rollout.seq, node.record.offset, node.delivered, msgspec.msgpack.encode(node))
+            row = (rollout.seq, node.record.offset, node.delivered, encode_node(node))
             db.execute("INSERT INTO turns VALUES (?, ?, ?, ?)", row)
-            media_size = 0
             for key, size in media.items():
                 db.execute("INSERT OR IGNORE INTO media VALUES (?, ?)", (key, size))
-                if db.execute("INSERT OR IGNORE INTO media_refs VALUES (?, ?)", (rollout.seq, key)).rowcount:
-                    media_size += size
+                db.execute("INSERT INTO media_refs VALUES (?, ?)", (rollout.seq, key))
             end = node.routing.offset + node.routing.size
-            db.execute(_ADD_TURN, (*totals.row(), now, end, media_size, rollout.seq))
+            db.execute(_ADD_TURN, (*totals.row(), now, end, sum(media.values()), rollout.seq))
 
     def update_turn(self, rollout: RolloutRow, node: StoredNode) -> None:
         with writing(), self._db as db:
-            row = (node.delivered, msgspec.msgpack.encode(node), rollout.seq, node.record.offset)
+            row = (node.delivered, encode_node(node), rollout.seq, node.record.offset)
             db.execute("UPDATE turns SET delivered = ?, node = ? WHERE rollout = ? AND offset = ?", row)
 
     def finish(self, rollout: RolloutRow, request: FinishRequest, now: float) -> None:
@@ -160,6 +158,10 @@ class Index:
 
     def has_media(self, media_hash: str) -> bool:
         return bool(self._db.execute("SELECT 1 FROM media WHERE hash = ?", (media_hash,)).fetchall())
+
+    def holds_media(self, rollout: RolloutRow, media_hash: str) -> bool:
+        sql = "SELECT 1 FROM media_refs WHERE rollout = ? AND hash = ?"
+        return bool(self._db.execute(sql, (rollout.seq, media_hash)).fetchall())
 
     def media_of(self, rollout: RolloutRow) -> list[str]:
         return [key for (key,) in self._db.execute("SELECT hash FROM media_refs WHERE rollout = ?", (rollout.seq,))]

@@ -4,31 +4,46 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from turnbridge.chat import Setup
 from turnbridge.concurrency import HEAVY, offload
-from turnbridge.errors import Damaged, DamagedMedia, ModelChanged, RolloutFinished, RolloutNotFound, StorageFull
+from turnbridge.errors import (
+    BudgetExceeded,
+    Damaged,
+    DamagedMedia,
+    ModelChanged,
+    RolloutFinished,
+    RolloutNotFound,
+    StorageFull,
+)
 from turnbridge.history.cache import HistoryCache
 from turnbridge.logs import fields
 from turnbridge.media import MediaFile
 from turnbridge.rollout.records import ModelIdentity, TurnRecord
-from turnbridge.rollout.tree import Branch, Node, Tree
-from turnbridge.store.files import Extent, Files, unlink_all
+from turnbridge.rollout.tree import Branch, Digest, Node, Tree
+from turnbridge.settings import Settings
+from turnbridge.store.files import Files, unlink_all
 from turnbridge.store.index import Index, RolloutRow, writing
-from turnbridge.store.turns import StoredNode, Totals, decode_record, encode_record
+from turnbridge.store.turn_file import PreparedTurn, SpooledRows, TurnFile, common_length
+from turnbridge.store.turns import StoredNode, Totals
 from turnbridge.wire.rollouts import FinishRequest, RolloutSummary
+from turnbridge.wire.tokens import Fork, RoutedExperts
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _MAX_BRANCHES = 16
 _MAX_VERIFIED = 65536
+_CANDIDATES = 4
+"""How many of a parent's newest turns are searched for the one that a new turn has most in common with."""
 _RECORD_COST = 16  # a stored byte, decoded and written as JSON, in the units of `offload`
 
 
@@ -37,21 +52,31 @@ class Folder(Struct):
 
     index: Index
     files: Files
+    settings: Settings
     model: ModelIdentity
     """The one being served."""
     num_rollouts: int
     num_bytes: int
+    num_writing: int = 0
+    """The bytes of writes that have passed the space check, and may not show on the disk yet."""
     verified: OrderedDict[str, tuple[tuple[int, int], frozenset[str]]] = msgspec.field(default_factory=OrderedDict)
     """By rollout: its file's stamp when every checksum in it was last known, and the turns that were damaged."""
     finish_waiters: set[asyncio.Event] = msgspec.field(default_factory=set)
     """Each is set whenever a rollout is finished."""
 
 
-def _with_routing(record: TurnRecord, data: bytes) -> TurnRecord:
-    rows = record.tokens.rows
-    return structs.replace(
-        record, tokens=structs.replace(record.tokens, rows=rows and structs.replace(rows, data=data))
-    )
+def _discard(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+async def _to_the_end(work: Awaitable[T]) -> T:
+    """A thread cannot be cancelled. Waiting for it keeps it from making its file after that has been removed."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
 
 
 class Rollout:
@@ -71,21 +96,24 @@ class Rollout:
         self._row = row
         self._folder = folder
         self._index, self._files = folder.index, folder.files
-        self._nodes = {node.id: node for node in folder.index.nodes(row)}
+        self._turns = TurnFile(row.id, folder.files, folder.index.nodes(row))
+        self._nodes = self._turns.nodes
         self._branches: OrderedDict[str, Branch] = OrderedDict()
         self._media_stamps: dict[str, tuple[int, int]] = {}
         """Those of the media files that requests have brought, from when each was last known to be intact."""
         self.tree = Tree(self._nodes.values())
         summary = self.summary()
         self._totals = msgspec.convert(summary, Totals, from_attributes=True)
+        self._num_bytes = summary.bytes
         self.is_finished = summary.finished
         self.is_deleted = False
 
     @property
     def weight(self) -> int:
         """About how much memory it holds."""
-        tree = 1024 * len(self.tree.nodes) + 384 * self.tree.num_digests + self.history_cache.weight
-        return 4096 + 8 * self.options_size + tree + sum(branch.weight for branch in self._branches.values())
+        tree = 1024 * len(self.tree.nodes) + 384 * self._turns.num_digests + 8 * self.tree.num_digests
+        caches = self.history_cache.weight + 2 * self._turns.cached_size
+        return 4096 + 8 * self.options_size + tree + caches + sum(branch.weight for branch in self._branches.values())
 
     def summary(self) -> RolloutSummary:
         return self._index.summary(self._row)
@@ -115,19 +143,28 @@ class Rollout:
     # Reading
 
     def read_records(self, nodes: Sequence[Node], *, with_routing: bool = False) -> list[TurnRecord]:
-        records = map(decode_record, self._read([self._nodes[node.id].record for node in nodes]))
-        return list(map(_with_routing, records, self.read_routing(nodes)) if with_routing else records)
+        with self._noting_damage():
+            records = self._turns.read_records(nodes)
+        return list(map(TurnRecord.with_routing, records, self.read_routing(nodes))) if with_routing else records
 
     def read_routing(self, nodes: Sequence[Node]) -> Iterator[bytes]:
-        return self._read([self._nodes[node.id].routing for node in nodes])
+        """Each turn's, whole."""
+        with self._noting_damage():
+            yield from map(self._turns.read_routing, nodes)
 
-    def _read(self, extents: list[Extent]) -> Iterator[bytes]:
-        for data in self._files.read(self.id, extents):
-            if data is None:
-                self.require_exists()
-                self._folder.verified.pop(self.id, None)
-                raise Damaged(f"A stored turn of rollout {self.id} is damaged.")
-            yield data
+    def stream_routing(self, turn_id: str) -> Iterator[bytes]:
+        """One turn's, in pieces of at most 1 MiB. Damage is raised only after the pieces that hold it."""
+        with self._noting_damage():
+            yield from self._turns.stream_routing(turn_id)
+
+    @contextmanager
+    def _noting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except Damaged:
+            self.require_exists()
+            self._folder.verified.pop(self.id, None)
+            raise
 
     def read_media(self, media_hash: str) -> MediaFile:
         if file := self._files.read_media(media_hash):
@@ -137,9 +174,26 @@ class Rollout:
         raise DamagedMedia(f"The stored media file {media_hash} is damaged. Sending it again mends it.")
 
     async def records(self, nodes: Sequence[Node], *, with_routing: bool = False) -> list[TurnRecord]:
-        stored = (self._nodes[node.id] for node in nodes)
-        size = sum(node.record.size + with_routing * node.routing.size for node in stored)
-        return await offload(size, self.read_records, nodes, with_routing=with_routing)
+        cost = HEAVY if with_routing else self._turns.records_size(nodes)
+        return await offload(cost, self.read_records, nodes, with_routing=with_routing)
+
+    def stored_size(self, nodes: Iterable[Node]) -> int:
+        """About how many bytes these turns have without their media, counting what they share with others."""
+        stored = [self._nodes[node.id] for node in nodes]
+        routing = (node.routing.size + (node.shared_routing.size if node.shared_routing else 0) for node in stored)
+        return self._turns.records_size(stored) + sum(routing)
+
+    def media_size(self, media_hash: str) -> int:
+        return self._files.stamp("media", media_hash)[0]
+
+    def closest_turn(
+        self, parent: str | None, digests: Sequence[Digest], fork: Fork | None, damaged: Collection[str]
+    ) -> Node | None:
+        """The stored turn of this parent whose messages start most like these. Of equals it takes the newest."""
+        rival = self._nodes.get(fork.turn or "") if fork else None
+        candidates = [*reversed(self.tree.children[parent][-_CANDIDATES:]), *filter(None, [rival])]
+        intact = (node for node in candidates if node.parent == parent and node.id not in damaged)
+        return max(intact, key=lambda node: common_length(node.digests, digests), default=None)
 
     async def branch(self, turn_id: str) -> Branch:
         """The last few branches are kept, and any other is built from the nearest of them."""
@@ -147,7 +201,7 @@ class Rollout:
             path = self.tree.path(turn_id)
             known = max((at + 1 for at, node in enumerate(path) if node.id in self._branches), default=0)
             base = self._branches[path[known - 1].id] if known else None
-            cost = _RECORD_COST * sum(self._nodes[node.id].record.size for node in path[known:])
+            cost = _RECORD_COST * self._turns.records_size(path[known:])
             self._keep_branch(turn_id, await offload(cost, self._read_branch, base, path[known:]))
         self._branches.move_to_end(turn_id)
         return self._branches[turn_id]
@@ -171,7 +225,7 @@ class Rollout:
         stamp, damaged = self._folder.verified.get(self.id, (None, frozenset()))
         if self._nodes and stamp != self._files.stamp("rollouts", self.id):
             async with self.lock:
-                damaged = await offload(self._size, self._find_damage, list(self._nodes.values()))
+                damaged = await offload(self._turns.size, self._find_damage, list(self._nodes.values()))
                 self._note_verified(damaged)
         if with_media and (hashes := self.media_hashes()):
             damaged = await asyncio.to_thread(self._find_media_damage, list(self._nodes.values()), hashes, damaged)
@@ -187,8 +241,7 @@ class Rollout:
         return damaged
 
     def _find_damage(self, nodes: list[StoredNode]) -> frozenset[str]:
-        parts = self._files.read(self.id, (extent for node in nodes for extent in (node.record, node.routing)))
-        return self._with_descendants(nodes, {nodes[at // 2].id for at, data in enumerate(parts) if data is None})
+        return self._with_descendants(nodes, self._turns.find_damage(nodes))
 
     def _find_media_damage(self, nodes: list[StoredNode], hashes: list[str], known: frozenset[str]) -> frozenset[str]:
         if not (lost := {key for key in hashes if self._files.read_media(key) is None}):
@@ -238,43 +291,94 @@ class Rollout:
 
     # Writing
 
-    @property
-    def _size(self) -> int:
-        last = next(reversed(self._nodes.values()), None)
-        return last.routing.offset + last.routing.size if last else 0
+    def require_room(self, num_bytes: int = 0, num_messages: int = 0) -> None:
+        """Raises unless the rollout's own bounds leave room for this much more."""
+        settings = self._folder.settings
+        if self._num_bytes + num_bytes > settings.max_rollout_bytes:
+            raise BudgetExceeded(
+                f"This rollout holds {self._num_bytes} bytes, and the turn would take it past "
+                f"{settings.max_rollout_bytes:d} (max_rollout_bytes)."
+            )
+        if self._turns.num_digests + num_messages > settings.max_rollout_messages:
+            raise BudgetExceeded(
+                f"A rollout may store {settings.max_rollout_messages} messages (max_rollout_messages)."
+            )
 
-    async def append(self, node: Node, record: TurnRecord, media: Sequence[MediaFile], branch: Branch) -> None:
-        """Writes the files, then the index. `branch` is the parent's. Hold the lock, and do not cancel this."""
-        offset, routing = self._size, record.tokens.rows.data if record.tokens.rows else b""
+    @contextmanager
+    def _disk_space(self, size: int) -> Iterator[None]:
+        folder, least = self._folder, self._folder.settings.min_free_bytes
+        if (free := self._files.free_bytes() - folder.num_writing) - size < least:
+            raise StorageFull(
+                f"The disk has {free} bytes free. The turn takes {size}, and {least:d} must stay (min_free_bytes)."
+            )
+        folder.num_writing += size
+        try:
+            yield
+        finally:
+            folder.num_writing -= size
+
+    async def spool(self, rows: RoutedExperts, cleanup: ExitStack) -> SpooledRows:
+        """Moves rows that have to wait for `append` out of memory. `cleanup` removes their file."""
+        self.require_room(len(rows.data))
+        path = self._files.spool_path(self.id)
+        cleanup.callback(_discard, path)
+        with self._disk_space(len(rows.data)), writing():
+            extent = await _to_the_end(offload(len(rows.data), self._files.spool, path, rows.data))
+        return SpooledRows(shape=rows.shape, dtype=rows.dtype, start=rows.start, path=path, extent=extent)
+
+    async def append(
+        self,
+        node: Node,
+        record: TurnRecord,
+        routing: Sequence[RoutedExperts],
+        media: Sequence[MediaFile],
+        branch: Branch,
+    ) -> None:
+        """Writes the files, then the index. Hold the lock, and do not cancel this.
+
+        `routing` has the record's rows in pieces, and `branch` is the parent's.
+        """
+        turns, offset = self._turns, self._turns.size
         stamp, damaged = self._folder.verified.get(self.id, (None, frozenset()))
         was_verified = not offset or stamp == self._files.stamp("rollouts", self.id)
+        closest = self.closest_turn(node.parent, node.digests, node.fork, damaged) if was_verified else None
         staged: dict[str, Path] = {}
         published: list[Path] = []
 
-        def write(files: list[MediaFile]) -> list[Extent]:
+        def write(turn: PreparedTurn, files: list[MediaFile]) -> StoredNode:
             staged.update((file.hash, self._files.stage_media(file)) for file in files)
-            return self._files.append(self.id, offset, (encode_record(_with_routing(record, b"")), routing))
+            return turns.write(turn)
 
-        size = len(routing) + 4 * len(record.tokens.expanded) + sum(len(file.data) for file in media)
-        with self._undone_on_error(offset, staged, published):
-            extents = await offload(HEAVY if self._files.fsync else size, write, self._not_stored(media))
-            new = self._not_stored(media)  # other rollouts may have stored or deleted the same files meanwhile
-            for file in new:
-                staged[file.hash] = staged.get(file.hash) or self._files.stage_media(file)
-                self._files.publish_media(staged[file.hash], file.hash)
-                published.append(self._files.path("media", file.hash))
-            if new:
-                self._files.sync("media")
-            stored = StoredNode(**structs.asdict(node), record=extents[0], routing=extents[1])
-            totals, sizes = self._totals.plus(record), {file.hash: len(file.data) for file in media}
-            self._index.add_turn(self._row, stored, totals, sizes, time.time())
+        with self._noting_damage():
+            cost = 4 * len(record.tokens.expanded) + (self.stored_size([closest]) if closest else 0)
+            turn = await offload(cost, turns.prepare, node, record, routing, closest)
+            new = self._not_stored(media)
+            sizes = {file.hash: len(file.data) for file in media if not self._index.holds_media(self._row, file.hash)}
+            self.require_room(turn.size + sum(sizes.values()), turn.num_digests)
+            size = turn.size + sum(len(file.data) for file in new)
+            with self._disk_space(size), self._undone_on_error(offset, staged, published):
+                stored = await offload(HEAVY if self._files.fsync else size, write, turn, new)
+                new = self._not_stored(media)  # other rollouts may have stored or deleted the same files meanwhile
+                self._publish(new, staged, published)
+                totals = self._totals.plus(record)
+                self._index.add_turn(self._row, stored, totals, sizes, time.time())
         self._totals = totals
         unlink_all(staged.values())
         self._note_intact(media)
+        turns.add(stored, record, routing)
         self._add(stored, branch.extended([record]))
-        self._folder.num_bytes += self._size - offset + sum(len(file.data) for file in new)
+        self._num_bytes += turn.size + sum(sizes.values())
+        self._folder.num_bytes += turn.size + sum(len(file.data) for file in new)
         if was_verified:
             self._note_verified(damaged)
+
+    def _publish(self, files: list[MediaFile], staged: dict[str, Path], published: list[Path]) -> None:
+        for file in files:
+            staged[file.hash] = staged.get(file.hash) or self._files.stage_media(file)
+            self._files.publish_media(staged[file.hash], file.hash)
+            published.append(self._files.path("media", file.hash))
+        if files:
+            self._files.sync("media")
 
     def _not_stored(self, media: Sequence[MediaFile]) -> list[MediaFile]:
         return [file for file in media if not self._index.has_media(file.hash)]
@@ -292,7 +396,6 @@ class Rollout:
 
     def _add(self, node: StoredNode, branch: Branch) -> None:
         """Keeps its branch and its parent's, for a next turn or a sibling. Older ones are seldom asked for."""
-        self._nodes[node.id] = node
         self.tree.add(node)
         if node.parent and (grandparent := self._nodes[node.parent].parent):
             self._branches.pop(grandparent, None)
@@ -337,8 +440,8 @@ class Rollout:
         unlink_all(self._files.path(*name) for name in names)
         self._folder.verified.pop(self.id, None)
         self._folder.num_rollouts -= 1
-        self._folder.num_bytes -= self._size + sum(media.values())
-        return asyncio.shield(offload(self._size + 2**18 * len(links), unlink_all, links))
+        self._folder.num_bytes -= self._turns.size + sum(media.values())
+        return asyncio.shield(offload(self._turns.size + 2**18 * len(links), unlink_all, links))
 
     def _remove_rows(self, names: list[tuple[str, str]], media: Iterable[str]) -> list[Path]:
         links: list[Path] = []

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import os
 import secrets
 import sqlite3
 import time
@@ -42,7 +41,7 @@ class Store:
                 self._files = stack.enter_context(closing(Files(path, fsync=settings.fsync)))
                 self._index = stack.enter_context(closing(Index(self._files, model, fsync=settings.fsync)))
                 self._recover()
-                self._folder = Folder(self._index, self._files, model, *self._index.totals())
+                self._folder = Folder(self._index, self._files, settings, model, *self._index.totals())
                 self._secret = bytes.fromhex(self._index.read_meta("secret") or "")
                 self.close: Callable[[], None] = stack.pop_all().close
         except (OSError, sqlite3.Error) as error:
@@ -59,8 +58,7 @@ class Store:
         return self._folder.num_rollouts, self._folder.num_bytes
 
     def free_bytes(self) -> int:
-        disk = os.statvfs(self._files.folder)
-        return disk.f_bavail * disk.f_frsize
+        return self._files.free_bytes()
 
     def require_space(self, *, for_rollout: bool = False) -> None:
         """New rollouts are refused first, so that those under way can end."""

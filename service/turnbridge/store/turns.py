@@ -4,19 +4,50 @@ import msgspec
 from msgspec import Struct
 
 from turnbridge.rollout.records import TurnRecord
-from turnbridge.rollout.tree import Node
+from turnbridge.rollout.tree import Digest, Node
 from turnbridge.store.files import Extent
 from turnbridge.wire.tokens import oldest_version
 
 
+class Base(Struct, frozen=True, array_like=True, gc=False):
+    """The earlier turn of the same parent that holds the start of a turn's record and digests."""
+
+    turn: str
+    num_digests: int
+    lengths: tuple[int, ...]
+    """How much of each of the record's sequences that start is. `turn_file.py` lists them."""
+    size: int
+    """About how many bytes it has."""
+
+
+class SharedRouting(Struct, frozen=True, array_like=True, gc=False):
+    """A turn's routing starts with all that `turn` shares of others, and then with `part` of that turn's own."""
+
+    turn: str
+    part: Extent
+    size: int
+    """Of both together."""
+
+
 class StoredNode(Node, kw_only=True):
-    """A node, and where its turn is in the rollout's file."""
+    """A node, and where its turn is in the rollout's file. The two extents hold only what it does not share."""
 
     record: Extent
     routing: Extent
+    base: Base | None = None
+    shared_routing: SharedRouting | None = None
+
+    @property
+    def own_digests(self) -> list[Digest]:
+        return self.digests[self.base.num_digests :] if self.base else self.digests
+
+
+def encode_node(node: StoredNode) -> bytes:
+    return msgspec.msgpack.encode(msgspec.structs.replace(node, digests=node.own_digests))
 
 
 decode_node = msgspec.msgpack.Decoder(StoredNode).decode
+"""The node that this gives has only its own digests."""
 
 
 def encode_record(record: TurnRecord) -> bytes:

@@ -1,5 +1,6 @@
 """What must be true of an engine call before any of its tokens is shown or stored."""
 
+from array import array
 from bisect import bisect_right
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from turnbridge.render.types import Placeholder
 from turnbridge.rollout.records import PlacedMedia
 from turnbridge.rollout.tree import unpack_json_run
 from turnbridge.turn.plan import Plan
-from turnbridge.wire.tokens import RoutedExperts, TopLogprobs, WeightVersion
+from turnbridge.wire.tokens import RoutedExperts, TopLogprobs, TurnDelta, WeightVersion
 
 _ROUNDING = 1e-3
 
@@ -29,8 +30,7 @@ class Generation:
     def __init__(self, plan: Plan, request: GenerateRequest, resumed: list[int]) -> None:
         self.request = request
         self.tail: ExpandedTail | None = None
-        self.token_ids: list[int] = []
-        self.logprobs: list[float] = []
+        self.token_ids, self.logprobs = array("i"), array("d")  # lists would take six times the memory
         self.sampling_mask: list[list[int]] = []
         self.top_logprobs: list[TopLogprobs] = []
         self.rows: list[RoutedExperts] = []
@@ -50,8 +50,8 @@ class Generation:
             self.tail = check_prompt(self._plan, chunk.prompt, self._resumed)
         if chunk.token_ids and self.tail is None:
             raise EngineError("The engine did not return prompt_token_ids, so its prompt cannot be checked.")
-        self.token_ids += chunk.token_ids
-        self.logprobs += chunk.logprobs
+        self.token_ids.fromlist(chunk.token_ids)
+        self.logprobs.fromlist(chunk.logprobs)
         self.sampling_mask += chunk.sampling_mask or ()
         if chunk.top_logprobs:
             self.top_logprobs.append(chunk.top_logprobs)
@@ -62,6 +62,10 @@ class Generation:
             self.finish_reason, self.stop_reason, self.speech = chunk.finish_reason, chunk.stop_reason, chunk.speech
         if chunk.num_cached is not None:
             self.num_cached = chunk.num_cached
+
+    def as_delta(self) -> TurnDelta:
+        """Of a generation that has one token."""
+        return TurnDelta(self.token_ids.tolist(), self.logprobs.tolist(), "", "", *self.top_logprobs)
 
     def _check_tokens(self, chunk: Chunk) -> None:
         ids, logprobs, kept = chunk.token_ids, chunk.logprobs, chunk.sampling_mask

@@ -6,25 +6,65 @@ A turn runs as a task of its own, because a turn with an `Idempotency-Key` outli
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
-from turnbridge.errors import BridgeError, BudgetExceeded, Draining, IdempotencyConflict, PrefixMismatch, StorageFull
+from turnbridge.errors import (
+    BridgeError,
+    BudgetExceeded,
+    Damaged,
+    Draining,
+    IdempotencyConflict,
+    PrefixMismatch,
+    StorageFull,
+)
 from turnbridge.history.digests import digest
 from turnbridge.logs import fields
-from turnbridge.rollout.flatten import wire_turn
+from turnbridge.rollout.records import unpack_ids
 from turnbridge.rollout.tree import Node
 from turnbridge.speech.reply import read_speech
 from turnbridge.store import Rollout, Store
-from turnbridge.turn.plan import Prompt, TurnRequest
-from turnbridge.turn.run import Context, TurnRun
-from turnbridge.wire.tokens import Turn, TurnDelta
+from turnbridge.turn.plan import Prompt, StoredTurn, TurnRequest
+from turnbridge.turn.run import TurnRun
+from turnbridge.turn.sampler import Context
+from turnbridge.turn.sharing import Siblings
+from turnbridge.wire.arrays import to_msgpack, unpack
+from turnbridge.wire.tokens import TopLogprobs, TurnDelta
 
 log = logging.getLogger(__name__)
 
 _MAX_FAILED_ATTEMPTS = 65536
+_decode_delta = msgspec.msgpack.Decoder(
+    tuple[list[int], list[float], str, str, TopLogprobs | None], dec_hook=unpack
+).decode
+
+
+class DeltaLog:
+    """A streamed reply's deltas, packed to a tenth of their size as objects. Each reader keeps its own offset."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._start = 0
+
+    @property
+    def end(self) -> int:
+        return self._start + len(self._data)
+
+    def append(self, delta: TurnDelta) -> None:
+        packed = to_msgpack(msgspec.structs.astuple(delta))
+        self._data += len(packed).to_bytes(4) + packed
+
+    def read(self, offset: int) -> tuple[TurnDelta, int]:
+        """The delta at this offset, and the offset of the next."""
+        at = offset - self._start + 4
+        size = int.from_bytes(self._data[at - 4 : at])
+        return TurnDelta(*_decode_delta(self._data[at : at + size])), offset + 4 + size
+
+    def drop_before(self, offset: int) -> None:
+        del self._data[: offset - self._start]
+        self._start = offset
 
 
 class PendingTurn:
@@ -38,8 +78,8 @@ class PendingTurn:
         self.task: asyncio.Task[None] | None = None
         self.prompt: Prompt | None = None
         """Set before any delta or turn."""
-        self.deltas: list[TurnDelta] = []
-        self.outcome: Turn | BridgeError | None = None
+        self.deltas = DeltaLog() if run and request.stream else None
+        self.outcome: StoredTurn | BridgeError | None = None
         self.callers: set[asyncio.Event] = set()
         """One for each waiting request, set at each new delta and at the outcome."""
         self.delivered = False
@@ -48,11 +88,12 @@ class PendingTurn:
         self.outlives_callers = request.key is not None
         self.cleanup = ExitStack()
 
-    def publish(self, step: Prompt | TurnDelta | Turn | BridgeError) -> None:
+    def publish(self, step: Prompt | TurnDelta | StoredTurn | BridgeError) -> None:
         if isinstance(step, Prompt):
             self.prompt = step
             return
         if isinstance(step, TurnDelta):
+            assert self.deltas
             self.deltas.append(step)
         elif self.outcome is None:
             self.outcome = step
@@ -65,6 +106,26 @@ class PendingTurn:
         self.publish(why)
         self.task.cancel()
         return True
+
+
+class _Running:
+    """A rollout's turns under way when a request came, indexed once for all of that request's turns."""
+
+    def __init__(self, rollout: Rollout, pending: Iterable[PendingTurn]) -> None:
+        alive = [turn for turn in pending if not isinstance(turn.outcome, BridgeError)]
+        self.by_key = {turn.key: turn for turn in alive}
+        self.by_fingerprint = {turn.fingerprint: turn for turn in alive}
+        self._max_turns = rollout.options.max_turns
+        self._counted: set[str] = set()
+        if self._max_turns is not None:
+            self._counted.update(turn.turn_id for turn in alive)
+            self._counted.update(node.id for node in rollout.tree.nodes.values() if node.delivered)
+
+    def count_turn(self, turn_id: str) -> None:
+        """Toward `max_turns`, which counts the turns that are delivered or may yet be."""
+        self._counted.add(turn_id)
+        if self._max_turns is not None and len(self._counted) > self._max_turns:
+            raise BudgetExceeded(f"This rollout has used its max_turns ({self._max_turns}).")
 
 
 class FailedAttempts:
@@ -112,17 +173,19 @@ class TurnsInFlight:
         is_unkeyed = first.is_from_harness and first.key is None
         is_retry = is_unkeyed and first.attempt > 0
         had_failed = is_retry and self.failed_attempts.take(rollout.id, first.fingerprint, first.attempt - 1)
+        running = _Running(rollout, self._pending.get(rollout.id, {}).values())
+        siblings = Siblings() if len(requests) > 1 else None
         try:
             for request in requests:
-                earlier = self._by_key(rollout, request) if request.key else None
+                earlier = self._by_key(rollout, request, running) if request.key else None
                 if is_retry and (node := self._lost_reply(rollout, request, had_failed=had_failed)):
-                    earlier = self._replay(rollout, request, node)
+                    earlier = self._replay(rollout, request, node, running)
                     rollout.update(node, attempt=request.attempt)
                 if earlier:
                     self._metrics.turns.labels("replayed").inc()
                 elif is_draining:
                     raise Draining("The service is shutting down.")
-                turns.append(earlier or self._start(rollout, request))
+                turns.append(earlier or self._start(rollout, request, running, siblings))
                 turns[-1].callers.add(caller)
             yield turns
         finally:
@@ -154,16 +217,12 @@ class TurnsInFlight:
             for turn in self._pending.get(each, {}).values():
                 turn.cancel(why)
 
-    def _alive(self, rollout: Rollout) -> list[PendingTurn]:
-        turns = self._pending.get(rollout.id, {}).values()
-        return [turn for turn in turns if not isinstance(turn.outcome, BridgeError)]
-
-    def _by_key(self, rollout: Rollout, request: TurnRequest) -> PendingTurn | None:
-        pending = next((turn for turn in self._alive(rollout) if turn.key == request.key), None)
+    def _by_key(self, rollout: Rollout, request: TurnRequest, running: _Running) -> PendingTurn | None:
+        pending = running.by_key.get(request.key)
         found = pending or rollout.tree.by_key.get(request.key or "")
         if found and found.fingerprint != request.fingerprint:
             raise IdempotencyConflict("This Idempotency-Key was used for another request.", "Idempotency-Key")
-        return self._replay(rollout, request, found) if isinstance(found, Node) else found
+        return self._replay(rollout, request, found, running) if isinstance(found, Node) else found
 
     def _lost_reply(self, rollout: Rollout, request: TurnRequest, *, had_failed: bool) -> Node | None:
         """The stored turn that an SDK's retry should get, if any.
@@ -179,44 +238,46 @@ class TurnsInFlight:
         sole = (node for node in free if node.is_sole and node is twins[-1] and not rollout.tree.successors[node.id])
         return None if had_failed else next(sole, None)
 
-    def _replay(self, rollout: Rollout, request: TurnRequest, node: Node) -> PendingTurn:
+    def _replay(self, rollout: Rollout, request: TurnRequest, node: Node, running: _Running) -> PendingTurn:
         if not node.delivered:
             rollout.require_open()  # a finished rollout's export is settled without this turn
+            running.count_turn(node.id)
         turn = PendingTurn(node.id, request, None)
         turn.delivered, turn.is_sole = node.delivered, node.is_sole
         return self._launch(rollout, turn, self._read_back(rollout, node))
 
-    async def _read_back(self, rollout: Rollout, node: Node) -> AsyncGenerator[Prompt | Turn]:
-        (record,) = await rollout.records([node], with_routing=True)
+    async def _read_back(self, rollout: Rollout, node: Node) -> AsyncGenerator[Prompt | StoredTurn]:
+        (record,) = await rollout.records([node])
+        if record.tokens.rows and node.id in await rollout.damaged_turns():  # or its reply would break off halfway
+            raise Damaged(f"A stored turn of rollout {rollout.id} is damaged.")
         history = (await rollout.branch(node.parent)).expanded if node.parent else b""
-        speech = await asyncio.to_thread(read_speech, record, rollout) if record.speech else None
-        turn, model = wire_turn(record, rollout.options, speech), record.adapter or record.model
-        tail = turn.token_ids[: -record.tokens.num_sampled].tolist()
-        yield Prompt(model or self._context.settings.model, history, tail, record.tokens.first_sampled)
-        yield turn
+        tokens, model = record.tokens, record.adapter or record.model or self._context.settings.model
+        yield Prompt(model, history, unpack_ids(tokens.expanded)[: -tokens.num_sampled], tokens.first_sampled)
+        yield StoredTurn(record, await asyncio.to_thread(read_speech, record, rollout) if record.speech else None)
 
-    def _start(self, rollout: Rollout, request: TurnRequest) -> PendingTurn:
+    def _start(
+        self, rollout: Rollout, request: TurnRequest, running: _Running, siblings: Siblings | None
+    ) -> PendingTurn:
         rollout.require_open()
-        tree, others = rollout.tree, self._alive(rollout)
+        turn_id, tree = f"turn_{secrets.token_hex(12)}", rollout.tree
         if request.parent is not None:
-            tree.get(request.parent, "parent")
-        budget = rollout.options.max_turns
-        if budget is not None and len(tree.nodes) + sum(other.turn_id not in tree.nodes for other in others) >= budget:
-            raise BudgetExceeded(f"This rollout has used its max_turns ({budget}).")
+            running.count_turn(tree.get(request.parent, "parent").id)  # going on from a turn delivers it
+        running.count_turn(turn_id)
+        rollout.require_room(1, 1)
         self._store.require_space()
-        turn_id = f"turn_{secrets.token_hex(12)}"
-        run = TurnRun(self._context, rollout, request, turn_id)
+        run = TurnRun(self._context, rollout, request, turn_id, siblings)
         turn = PendingTurn(turn_id, request, run)
         if request.key is None and request.fingerprint is not None:
             for node in tree.by_fingerprint.get(request.fingerprint, [])[-1:]:
                 rollout.update(node, is_sole=False)
-            for other in others:
-                if other.fingerprint == request.fingerprint:
-                    other.is_sole = turn.is_sole = False
+            if twin := running.by_fingerprint.get(request.fingerprint):  # any earlier twin is marked already
+                twin.is_sole = turn.is_sole = False
+        if siblings:
+            turn.cleanup.enter_context(siblings.member())
         return self._launch(rollout, turn, run.steps())
 
     def _launch(
-        self, rollout: Rollout, turn: PendingTurn, steps: AsyncGenerator[Prompt | TurnDelta | Turn]
+        self, rollout: Rollout, turn: PendingTurn, steps: AsyncGenerator[Prompt | TurnDelta | StoredTurn]
     ) -> PendingTurn:
         turn.cleanup.enter_context(self._store.open(rollout.id))
         self._pending.setdefault(rollout.id, {})[turn.turn_id] = turn
@@ -224,7 +285,9 @@ class TurnsInFlight:
         turn.task.add_done_callback(lambda _: self._forget_if_done(rollout, turn))
         return turn
 
-    async def _run(self, rollout: Rollout, turn: PendingTurn, steps: AsyncGenerator[Prompt | TurnDelta | Turn]) -> None:
+    async def _run(
+        self, rollout: Rollout, turn: PendingTurn, steps: AsyncGenerator[Prompt | TurnDelta | StoredTurn]
+    ) -> None:
         where = {"rollout": rollout.id, "turn": turn.turn_id}
         try:
             async for step in steps:
@@ -263,5 +326,5 @@ class TurnsInFlight:
         if not turns:
             del self._pending[rollout.id]
         # The task's callback and an error's traceback lead back here, and would keep the turn's text and media alive.
-        turn.task = turn.outcome = turn.run = None
+        turn.task = turn.outcome = turn.run = turn.prompt = turn.deltas = None
         turn.cleanup.close()

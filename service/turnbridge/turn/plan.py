@@ -13,11 +13,12 @@ from turnbridge.history.match import Match
 from turnbridge.media import MediaFile
 from turnbridge.render import Renderer
 from turnbridge.render.types import Tail
+from turnbridge.rollout.records import TurnRecord
 from turnbridge.rollout.tree import Branch, Digest, Rebuilt
-from turnbridge.wire.arrays import Buffer
+from turnbridge.wire.arrays import Buffer, Ints
 from turnbridge.wire.rollouts import RolloutOptions
 from turnbridge.wire.sampling import Sampling
-from turnbridge.wire.speech import SpeechOptions
+from turnbridge.wire.speech import Speech, SpeechOptions
 from turnbridge.wire.tokens import Fork
 
 _GRAMMARS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
@@ -99,8 +100,20 @@ class Prompt(Struct, frozen=True):
     model: str
     history: Buffer
     """The parent branch's ids, as a run of JSON."""
-    tail: list[int]
+    tail: list[int] | Ints
     num_tokens: int
+
+
+class StoredTurn(Struct, frozen=True):
+    """What a turn's reply is made from. The record has its routing's data only if that is small."""
+
+    record: TurnRecord
+    speech: Speech | None = None
+
+    @property
+    def lacks_routing(self) -> bool:
+        rows = self.record.tokens.rows
+        return rows is not None and len(rows.data) < rows.num_bytes
 
 
 class SpecialTokens(Struct, frozen=True):

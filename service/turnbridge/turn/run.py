@@ -1,63 +1,53 @@
 """The steps of one turn: render the tail, plan, sample and check, parse the reply, store."""
 
-import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
+from functools import partial
 
 from blake3 import blake3
-from msgspec import Struct, structs
+from msgspec import structs
 
 from turnbridge.chat import Call, Message, join_messages
 from turnbridge.concurrency import TEXT_COST, offload
 from turnbridge.engine.client import Session
-from turnbridge.engine.errors import explain
-from turnbridge.engine.pool import EnginePool
-from turnbridge.engine.protocol import ONE_TOKEN, EngineFailure
-from turnbridge.engine.retries import EngineCalls
-from turnbridge.errors import Damaged, EngineUnavailable, InvalidRequest, TooLarge
+from turnbridge.engine.protocol import EngineInfo
+from turnbridge.errors import Damaged, InvalidRequest, TooLarge
 from turnbridge.history.digests import digest_messages, digest_tail, either
 from turnbridge.logs import fields
 from turnbridge.media import MediaFile
-from turnbridge.metrics import Metrics
-from turnbridge.render import Renderer, ReplyParser
+from turnbridge.render import ReplyParser
 from turnbridge.render.types import Reply, Tail
-from turnbridge.rollout.flatten import wire_turn
 from turnbridge.rollout.records import TurnRecord
-from turnbridge.rollout.tree import Branch, Node
-from turnbridge.settings import Settings
+from turnbridge.rollout.tree import Branch, Digest, Node
 from turnbridge.speech.plan import plan_speech
 from turnbridge.speech.reply import checked_speech, wire_speech
 from turnbridge.store import Rollout
 from turnbridge.turn.checks import Generation
-from turnbridge.turn.completion import Completion
-from turnbridge.turn.plan import Plan, Prompt, SpecialTokens, TurnRequest, check_modalities, resolve_sampling
+from turnbridge.turn.completion import NOTHING_KNOWN, Completion, KnownPrompt
+from turnbridge.turn.plan import (
+    Plan,
+    Prompt,
+    SpecialTokens,
+    StoredTurn,
+    TurnRequest,
+    check_modalities,
+    resolve_sampling,
+)
 from turnbridge.turn.prefill import with_prefill
 from turnbridge.turn.rebuild import rebuilt_if_due
+from turnbridge.turn.sampler import Context, Sampler
+from turnbridge.turn.sharing import Siblings, known_from_store
 from turnbridge.wire.arrays import to_json
-from turnbridge.wire.sampling import StructuredOutputs
-from turnbridge.wire.tokens import Turn, TurnDelta
+from turnbridge.wire.sampling import Sampling, StructuredOutputs
+from turnbridge.wire.speech import SpeechOptions
+from turnbridge.wire.tokens import TurnDelta
 
 log = logging.getLogger(__name__)
 
-
-class Context(Struct, frozen=True):
-    """What every turn of a service uses."""
-
-    renderer: Renderer
-    engines: EnginePool
-    settings: Settings
-    metrics: Metrics
-
-
-@asynccontextmanager
-async def _turn_timeout(seconds: float) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds):
-            yield
-    except TimeoutError:
-        raise EngineUnavailable(f"The engine did not end the reply in {seconds:g} s (turn_timeout).") from None
+_KEPT_ROUTING = 2**20
+"""Routing up to this size stays in memory for the reply. More is read back from the store as it is written out."""
 
 
 def _finished(parser: ReplyParser, completion: Completion) -> tuple[Reply, TurnDelta]:
@@ -66,30 +56,35 @@ def _finished(parser: ReplyParser, completion: Completion) -> tuple[Reply, TurnD
 
 
 class TurnRun:
-    def __init__(self, context: Context, rollout: Rollout, request: TurnRequest, turn_id: str) -> None:
-        self.engine_seconds = 0.0
+    def __init__(
+        self, context: Context, rollout: Rollout, request: TurnRequest, turn_id: str, siblings: Siblings | None = None
+    ) -> None:
         self.is_storing = False
         """Once this is set, the run must not be cancelled."""
         self._renderer, self._settings, self._metrics = context.renderer, context.settings, context.metrics
         self._rollout = rollout
         self._request = request
         self._turn_id = turn_id
-        self._calls = EngineCalls(context.engines, self._session(), context.settings, context.metrics)
+        self._siblings = siblings
+        self._sampler = Sampler(context, rollout, self._session(), request.files)
 
-    async def steps(self) -> AsyncGenerator[Prompt | TurnDelta | Turn]:
+    @property
+    def engine_seconds(self) -> float:
+        return self._sampler.seconds
+
+    async def steps(self) -> AsyncGenerator[Prompt | TurnDelta | StoredTurn]:
         """The prompt once it is checked, then the deltas of a streamed reply, then the stored turn."""
-        await self._prepare()
-        rollout, request = self._rollout, self._request
-        with rollout.tree.reserve_position(request.parent) as position, closing(self._calls):
-            plan = await self._plan(position)
-            completion = Completion(plan, self._renderer.decode)
+        rollout, request = self._rollout, await self._prepare()
+        with rollout.tree.reserve_position(request.parent) as position, closing(self._sampler):
+            plan, known = await self._plan(position)
+            completion = Completion(plan, self._renderer.decode, known)
             parser = self._parser(plan)
             if request.prefill and plan.tail.num_prefilled:
                 parser.resume(plan.prefilled_ids)
                 parser.forget(request.prefill)
 
             has_begun = False
-            async with aclosing(self._sample(completion)) as pieces:
+            async with aclosing(self._sampler.sample(completion, is_streamed=request.stream)) as pieces:
                 async for generation, delta in pieces:
                     if not has_begun:
                         has_begun = True
@@ -101,35 +96,29 @@ class TurnRun:
             reply, rest = _finished(parser, completion)
             if request.stream and (rest.reasoning_content or rest.content):
                 yield rest
-
-            record, spoken = self._record(completion, reply), list[MediaFile]()
-            if plan.speech:
-                sent = completion.speech
-                speech, spoken = await offload(len(sent), checked_speech, sent, plan.speech, plan.engine.talker)
-                record = structs.replace(record, speech=speech)
-            node = self._node(record, plan.branch, position)
-            async with rollout.lock:
-                self.is_storing = True
-                await rollout.append(node, record, [*request.files.values(), *spoken], plan.branch)
-        self._report(record)
-        yield wire_turn(record, rollout.options, wire_speech(record, *spoken) if spoken else None)
+            stored = await self._store(completion, reply, position)
+        yield stored
 
     async def count_prompt(self) -> int:
         """The expanded tokens that the prompt would have. Measuring new media takes one engine call."""
         await self._prepare()
-        with closing(self._calls):
-            plan = await self._plan(b"")
-            plan = structs.replace(plan, sampling=ONE_TOKEN, budget=None, bans_phrases=False, speech=None)
+        with closing(self._sampler):
+            plan = await self._render_plan(b"")
             if not plan.tail.placeholders:
                 return plan.branch.num_tokens + len(plan.tail.token_ids)
-            completion = Completion(plan, self._renderer.decode)
-            async for _ in self._sample(completion):
-                pass
-        return completion.num_prompt
+            return (await self._sampler.measure(plan, NOTHING_KNOWN)).num_prompt
 
     # Render and plan
 
-    async def _prepare(self) -> None:
+    async def _prepare(self) -> TurnRequest:
+        if self._siblings:
+            own, shared = self._request, await self._siblings.request.get(self._prepared)
+            self._request = structs.replace(shared, sampling=own.sampling, key=own.key, fingerprint=own.fingerprint)
+        else:
+            self._request = await self._prepared()
+        return self._request
+
+    async def _prepared(self) -> TurnRequest:
         rollout, request = self._rollout, self._request
         rollout.require_same_model()
         if not (request.messages or request.continues):
@@ -141,22 +130,41 @@ class TurnRun:
         may_rebuild = rollout.options.media_window or rollout.options.earlier_reasoning == "template"
         if may_rebuild and not request.extends_reply:
             request = await rebuilt_if_due(request, rollout, self._renderer)
-        self._request = request
+        return request
 
-    async def _plan(self, position: bytes) -> Plan:
+    async def _plan(self, position: bytes) -> tuple[Plan, KnownPrompt]:
+        if self._siblings is None:
+            return await self._plan_prompt(position)
+        plan, known = await self._siblings.plan.get(partial(self._plan_prompt, position))
+        sampling, speech = self._sampling(position, plan.engine)
+        return structs.replace(plan, sampling=structs.replace(plan.sampling, seed=sampling.seed), speech=speech), known
+
+    async def _plan_prompt(self, position: bytes) -> tuple[Plan, KnownPrompt]:
+        """The plan, and what need not be fetched for it."""
+        rollout, request, sampler = self._rollout, self._request, self._sampler
+        plan, known = await self._render_plan(position), NOTHING_KNOWN
+        if rollout.tree.children[request.parent]:
+            digests = self._digests(plan.branch)
+            known = await known_from_store(plan, request.parent, digests, request.fork, rollout, sampler.calls)
+        if self._siblings:
+            known = await self._siblings.prefill(plan, known, sampler, rollout)
+        return plan, known
+
+    def _sampling(self, position: bytes, engine: EngineInfo) -> tuple[Sampling, SpeechOptions | None]:
+        rollout, request = self._rollout, self._request
+        seed_salt = b"%s/%d" % (position, rollout.seed_index) if rollout.seed_index else position
+        accept_raw = self._settings.logprobs_mode == "raw_logprobs"
+        sampling = resolve_sampling(request, rollout.options, seed_salt, engine, accept_raw=accept_raw)
+        is_spoken = rollout.options.speech if request.speech is None else request.speech
+        return sampling, plan_speech(request, rollout.options, seed_salt, engine.talker) if is_spoken else None
+
+    async def _render_plan(self, position: bytes) -> Plan:
         rollout, request, renderer, settings = self._rollout, self._request, self._renderer, self._settings
         if request.files:
             await rollout.mend_media(request.files.values())
         branch = await rollout.branch(request.parent) if request.parent else Branch(request.setup)
-        began = time.perf_counter()
-        engine = await self._calls.ready()
-        self.engine_seconds += time.perf_counter() - began
-
-        seed_salt = b"%s/%d" % (position, rollout.seed_index) if rollout.seed_index else position
-        accept_raw = settings.logprobs_mode == "raw_logprobs"
-        sampling = resolve_sampling(request, rollout.options, seed_salt, engine, accept_raw=accept_raw)
-        is_spoken = rollout.options.speech if request.speech is None else request.speech
-        speech = plan_speech(request, rollout.options, seed_salt, engine.talker) if is_spoken else None
+        engine = await self._sampler.ready()
+        sampling, speech = self._sampling(position, engine)
 
         room = engine.context_length - branch.num_tokens
         cost = TEXT_COST * (request.text_size + (0 if request.parent else len(to_json(request.setup))))
@@ -198,51 +206,7 @@ class TurnRun:
         keeps_stop = self._request.keeps_stop_string
         return self._renderer.parser(plan.branch.setup, plan.tail, plan.sampling.stops, keeps_stop=keeps_stop)
 
-    # Sample and check
-
-    async def _sample(self, completion: Completion) -> AsyncGenerator[tuple[Generation, TurnDelta]]:
-        """Calls the engine until the reply is whole. It yields checked tokens: as they come, or else all at the end."""
-        plan, calls, is_streamed = completion.plan, self._calls, self._request.stream
-        began, num_yielded = time.perf_counter(), 0
-        async with _turn_timeout(self._settings.turn_timeout):
-            while not completion.finish_reason:
-                if (engine := await calls.ready()) is not plan.engine and engine.differences(plan.engine):
-                    raise EngineUnavailable("The engine came back with other flags while this turn ran.")
-                is_live, generation = is_streamed and not completion.is_measuring, completion.next_generation()
-                try:
-                    async with aclosing(
-                        calls.generate(generation.request, await self._files_for(generation))
-                    ) as chunks:
-                        async for chunk in chunks:
-                            received = time.perf_counter()
-                            generation.add(chunk)
-                            if is_live and chunk.token_ids:
-                                num_yielded += len(chunk.token_ids)
-                                yield generation, TurnDelta(chunk.token_ids, chunk.logprobs, "", "", chunk.top_logprobs)
-                            began += time.perf_counter() - received  # that time was ours, not the engine's
-                except EngineFailure as failure:
-                    if num_yielded > len(completion.token_ids):  # their routing and weight versions never came
-                        raise EngineUnavailable(f"The stream broke off. {explain(failure)}") from failure
-                    completion.restarts += calls.was_discarded(failure)
-                    await calls.failed(failure, [placeholder.attachment for placeholder in plan.tail.placeholders])
-                    continue
-
-                completion.accept(generation)
-                if num_yielded > len(completion.token_ids):
-                    raise EngineUnavailable("The engine aborted a streamed reply that cannot be resumed exactly.")
-                if is_streamed and num_yielded < len(completion.token_ids):  # it was held back while measuring
-                    num_yielded += 1
-                    yield (
-                        generation,
-                        TurnDelta(generation.token_ids, generation.logprobs, "", "", *generation.top_logprobs),
-                    )
-                await calls.answered(
-                    num_tokens=len(generation.token_ids), is_aborted=generation.finish_reason == "abort"
-                )
-        calls.close()
-        self.engine_seconds += time.perf_counter() - began
-        if not is_streamed:
-            yield generation, TurnDelta(completion.token_ids, [], "", "")
+    # Sample
 
     def _session(self) -> Session:
         options, request = self._rollout.options, self._request
@@ -259,18 +223,28 @@ class TurnRun:
             stream=request.stream,
         )
 
-    async def _files_for(self, generation: Generation) -> list[MediaFile]:
-        """The files whose data the engine needs: from the request if it brought them, or else from the store."""
-        hashes = self._calls.media_to_send(generation.request)
-        sent, read = self._request.files, self._rollout.read_media
-        return [sent.get(key) or await asyncio.to_thread(read, key) for key in hashes]
-
     def _prompt(self, plan: Plan, generation: Generation) -> Prompt:
         assert generation.tail is not None
-        model, tail = self._calls.session.adapter or plan.engine.model, generation.tail.token_ids
+        model, tail = self._sampler.calls.session.adapter or plan.engine.model, generation.tail.token_ids
         return Prompt(model, plan.branch.expanded, tail, plan.branch.num_tokens + len(tail))
 
     # Store
+
+    async def _store(self, completion: Completion, reply: Reply, position: bytes) -> StoredTurn:
+        rollout, plan, routing = self._rollout, completion.plan, completion.routing
+        record, spoken = self._record(completion, reply), list[MediaFile]()
+        if plan.speech:
+            sent = completion.speech
+            speech, spoken = await offload(len(sent), checked_speech, sent, plan.speech, plan.engine.talker)
+            record = structs.replace(record, speech=speech)
+        node = self._node(record, plan.branch, position)
+        async with rollout.lock:
+            self.is_storing = True
+            await rollout.append(node, record, routing, [*self._request.files.values(), *spoken], plan.branch)
+        self._report(record)
+        if len(routing) == 1 and len(routing[0].data) <= _KEPT_ROUTING and not self._siblings:
+            record = record.with_routing(routing[0].data)
+        return StoredTurn(record, wire_speech(record, *spoken) if spoken else None)
 
     def _record(self, completion: Completion, reply: Reply) -> TurnRecord:
         assert completion.finish_reason
@@ -300,7 +274,7 @@ class TurnRun:
             extends_reply=request.extends_reply,
             label=request.label,
             model=plan.engine.model,
-            adapter=self._calls.session.adapter,
+            adapter=self._sampler.calls.session.adapter,
         )
 
     def _whole(self, prefill: Message, calls: tuple[Call, ...], completion: Completion) -> Message | None:
@@ -323,10 +297,12 @@ class TurnRun:
             taken.add(call.id)
         return tuple(named)
 
+    def _digests(self, branch: Branch) -> list[Digest]:
+        return self._request.digests or digest_tail(self._request.messages, branch, self._renderer.split_reasoning)
+
     def _node(self, record: TurnRecord, branch: Branch, position: bytes) -> Node:
         """With the digests by which a resent history will find this turn."""
         request, split, tools = self._request, self._renderer.split_reasoning, branch.setup.tools
-        digests = request.digests or digest_tail(request.messages, branch, split)
         before = request.prefill or request.messages[-1]
         (reply,), joined = digest_messages([record.reply], (), split, tools), None
         if before.role == "assistant":
@@ -336,7 +312,7 @@ class TurnRun:
             id=record.id,
             parent=record.parent,
             position=position,
-            digests=[*digests, reply],
+            digests=[*self._digests(branch), reply],
             joined=joined,
             rebuilt=request.rebuilt,
             extends_reply=record.extends_reply,

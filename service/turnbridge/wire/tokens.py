@@ -57,6 +57,10 @@ class RoutedExperts(Struct, frozen=True, kw_only=True):
     dtype: str
     start: int
 
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
 
 class SamplingMask(Struct, frozen=True):
     """The ids that sampling kept, flat, and how many for each sampled token."""
@@ -231,7 +235,7 @@ class Sample(Tokens, frozen=True, kw_only=True):
         packable = structs.replace(self._with_hole(), **loose)
         head, _, rest = to_msgpack(packable).partition(to_msgpack(_HOLE))
         if rows := self.routed_experts:
-            head += b"\xc6" + (math.prod(rows.shape) * np.dtype(rows.dtype).itemsize).to_bytes(4)  # a bin 32 header
+            head += b"\xc6" + rows.num_bytes.to_bytes(4)  # a bin 32 header
         return head, rest
 
 
