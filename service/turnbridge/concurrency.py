@@ -1,8 +1,11 @@
-"""Keeps the event loop responsive: large work goes to a thread, and a burst of turns is let through a few at a time."""
+"""Shares the event loop and the threads between callers, so that no caller's load makes another wait long."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -13,34 +16,64 @@ TEXT_COST = 64
 HEAVY = 2**21
 """Handling this many bytes takes a few milliseconds."""
 _PER_PASS = 4
+_THREADS = ThreadPoolExecutor(thread_name_prefix="heavy")
+"""Not the loop's default pool, where reads of files and of the index would queue behind heavy work."""
+
+
+class Caller:
+    """Whose work it is: one rollout's, or that of one of the operator's routes."""
+
+    def __init__(self) -> None:
+        self.thread = asyncio.Lock()
+        """Each caller has one thread at a time."""
+
+
+CALLER = ContextVar[Caller | None]("caller", default=None)
+"""Set for each request. The tasks that it starts inherit it."""
 
 
 async def offload(cost: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """`cost` is in bytes to handle. Small work stays on the loop, because a thread would cost more than it does."""
-    return work(*args, **kwargs) if cost < HEAVY else await asyncio.to_thread(work, *args, **kwargs)
+    if cost < HEAVY:
+        return work(*args, **kwargs)
+    thread = (CALLER.get() or Caller()).thread
+    await thread.acquire()
+    running = asyncio.get_running_loop().run_in_executor(_THREADS, partial(work, *args, **kwargs))
+    running.add_done_callback(lambda _: thread.release())  # a caller that hangs up cannot stop its thread
+    try:
+        return await asyncio.shield(running)
+    finally:
+        del running  # an error's traceback would lead back to it, and keep the arguments until the next collection
 
 
 class Pacer:
-    """Lets a few callers through in each pass of the loop, in order. Probes and sockets are served in between."""
+    """Lets a few callers through in each pass of the loop, once each and in turn. Sockets are served in between."""
 
     def __init__(self) -> None:
-        self._num_through = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._through: set[object] = set()
+        self._waiting: dict[object, deque[asyncio.Future[None]]] = {}
+        """By caller, the next one first."""
 
     async def wait(self) -> None:
-        if not self._num_through:
-            asyncio.get_running_loop().call_soon(self._next_pass)
-        if self._num_through < _PER_PASS:
-            self._num_through += 1
+        loop, caller = asyncio.get_running_loop(), CALLER.get() or object()
+        if not self._through:
+            loop.call_soon(self._next_pass)
+        if len(self._through) < _PER_PASS and caller not in self._through:
+            self._through.add(caller)
             return
-        self._waiting.append(asyncio.get_running_loop().create_future())
-        await self._waiting[-1]
+        self._waiting.setdefault(caller, deque()).append(waiter := loop.create_future())
+        await waiter
 
     def _next_pass(self) -> None:
-        self._num_through = 0
-        while self._waiting and self._num_through < _PER_PASS:
-            if not (waiter := self._waiting.popleft()).cancelled():
+        self._through.clear()
+        while self._waiting and len(self._through) < _PER_PASS:
+            if (caller := next(iter(self._waiting))) in self._through:
+                break
+            waiters = self._waiting.pop(caller)
+            if not (waiter := waiters.popleft()).cancelled():
                 waiter.set_result(None)
-                self._num_through += 1
-        if self._num_through:
+                self._through.add(caller)
+            if waiters:
+                self._waiting[caller] = waiters
+        if self._through:
             asyncio.get_running_loop().call_soon(self._next_pass)

@@ -9,13 +9,13 @@ import msgspec
 
 from turnbridge.chat import Attachment, Call, Message, Modality
 from turnbridge.errors import InvalidRequest, TooLarge, UnsupportedContent
+from turnbridge.json_scan import SplitBody, check_breadth
 from turnbridge.media import MediaFile, read_inline
 from turnbridge.settings import Settings
 from turnbridge.wire.messages import ChatMessage, InputAudio, MediaUrl, Part, ToolCall
 
 T = TypeVar("T")
 
-_WINDOW = 16384
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
 _FIELD = re.compile(r"(?:unknown|missing required) field `(.*?)`")
 # An escaped backslash and a whole pair are matched only to step over them.
@@ -84,32 +84,17 @@ def _check_depth(value: Any, settings: Settings, origin: str = "") -> None:
     raise _too_deep(settings, origin)
 
 
-def count_values(json: bytes, start: int, end: int) -> int:
-    """The commas and opening brackets in a span, which bound the number of objects that it decodes into."""
-    count = 0
-    for mark in b",[{":
-        at = json.find(mark, start, end)  # find() crosses base64 many times faster than count()
-        while at >= 0:
-            count += json.count(mark, at, min(at + _WINDOW, end))
-            at = json.find(mark, at + _WINDOW, end)
-    return count
-
-
-def check_breadth(json: bytes, settings: Settings, num_counted: int = 0) -> None:
-    """Refuses a body that would decode into millions of objects. `num_counted` are those of a part left out."""
-    limit = settings.max_json_values
-    if num_counted + len(json) > limit and num_counted + count_values(json, 0, len(json)) > limit:
-        raise TooLarge(f"A body may hold {limit} commas and opening brackets (max_json_values).")
-
-
 class Intake:
     """Turns one request's messages into `Message`s, and collects their files by hash."""
 
-    def __init__(self, modalities: Collection[Modality], settings: Settings) -> None:
+    def __init__(self, modalities: Collection[Modality], settings: Settings, body: bytes = b"") -> None:
         self.files: dict[str, MediaFile] = {}
         self._modalities = modalities
         self._settings = settings
+        self._split = body if isinstance(body, SplitBody) else SplitBody()
         self.num_media = 0
+        self.cost = sum(map(len, self._split.media.values()))
+        """The work of reading the media that was split off the body, in the units of `offload`."""
 
     def check_count(self, num_messages: int, origin: str) -> None:
         limit = self._settings.max_messages
@@ -161,7 +146,8 @@ class Intake:
         self.num_media += 1
         if self.num_media > self._settings.max_media:
             raise TooLarge(f"A request may hold {self._settings.max_media} media items (max_media).", origin)
-        file = read_inline(modality, text, self._settings, origin, bare=bare)
+        pieces = self._split.pieces(text, origin) if text in self._split.media else iter((text,))
+        file = read_inline(modality, next(pieces), self._settings, origin, bare=bare, rest=pieces)
         self.files.setdefault(file.hash, file)
         return Attachment(modality, file.hash, origin)
 
@@ -171,6 +157,7 @@ class Intake:
             arguments = msgspec.json.encode(arguments).decode()
         elif "\\ud" in arguments or "\\uD" in arguments:
             arguments = without_half_pairs(arguments.encode()).decode()
+        check_breadth(arguments.encode(), self._settings)  # a template decodes them
         if arguments.count("[") + arguments.count("{") > self._settings.max_json_depth:
             with suppress(InvalidRequest):  # only the depth matters here: some templates take any text
                 decode_json(arguments.encode(), object, self._settings, f"{origin}.function.arguments")

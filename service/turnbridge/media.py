@@ -3,6 +3,10 @@
 import hashlib
 import io
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, groupby
+from operator import itemgetter
 from urllib.parse import unquote
 
 import pybase64
@@ -103,8 +107,10 @@ class MediaFile(Struct, frozen=True):
             return image.width * image.height
 
 
-def read_inline(modality: Modality, text: str, settings: Settings, origin: str, *, bare: bool = False) -> MediaFile:
-    """`text` is a data URL or, where `bare` allows it, base64 alone."""
+def read_inline(
+    modality: Modality, text: str, settings: Settings, origin: str, *, bare: bool = False, rest: Iterable[str] = ()
+) -> MediaFile:
+    """`text` is a data URL or, where `bare` allows it, base64 alone. A very long one goes on in `rest`."""
     header = _DATA_URL.match(text)
     if not header and not bare:
         raise InvalidMedia(
@@ -112,9 +118,10 @@ def read_inline(modality: Modality, text: str, settings: Settings, origin: str, 
             "The service fetches no URL and opens no path.",
             origin,
         )
-    payload = text[header.end() :] if header else text
-    is_frames = modality == "video" and "," in payload
-    data = _join_frames(payload, settings, origin) if is_frames else _decode_base64(payload, origin)
+    pieces = chain([text[header.end() :] if header else text], rest)
+    files = _decode_video(pieces, settings, origin) if modality == "video" else [_decode_base64(pieces, origin)]
+    is_frames = len(files) > 1
+    data = _join_frames(files, settings, origin) if is_frames else files[0]
     if len(data) > settings.max_media_bytes:
         raise TooLarge(
             f"The {modality} has {len(data)} bytes; the limit is {settings.max_media_bytes:d} (max_media_bytes).",
@@ -135,27 +142,48 @@ def _mime(modality: Modality, data: bytes, settings: Settings, origin: str) -> s
     raise InvalidMedia(f"The {modality} is in no format that vLLM reads, such as {_EXPECTED[modality]}.", origin)
 
 
-def _join_frames(payload: str, settings: Settings, origin: str) -> bytes:
-    if payload.count(",") >= settings.max_media:
-        raise TooLarge(f"A video that is sent as images may have {settings.max_media} of them (max_media).", origin)
-    frames = []
-    for number, text in enumerate(payload.split(",")):
-        if _image_mime(frame := _decode_base64(text, origin), settings, origin) is None:
+def _decode_video(pieces: Iterable[str], settings: Settings, origin: str) -> list[bytes]:
+    """One file, or images with commas between them."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number = 0
+        for piece in pieces:
+            if number + piece.count(",") >= settings.max_media:
+                limit = settings.max_media
+                raise TooLarge(f"A video that is sent as images may have {limit} of them (max_media).", origin)
+            yield from enumerate(texts := piece.split(","), start=number)
+            number += len(texts) - 1
+
+    return [_decode_base64((text for _, text in run), origin) for _, run in groupby(numbered(), itemgetter(0))]
+
+
+def _join_frames(frames: list[bytes], settings: Settings, origin: str) -> bytes:
+    for number, frame in enumerate(frames):
+        if _image_mime(frame, settings, origin) is None:
             raise InvalidMedia(f"Frame {number} of the video is not an image.", origin)
-        frames.append(pybase64.b64encode(frame))
-    return b",".join(frames)
+    return b",".join(map(pybase64.b64encode, frames))
 
 
-def _decode_base64(text: str, origin: str) -> bytes:
+def _decode_base64(pieces: Iterator[str], origin: str) -> bytes:
+    first, second = next(pieces), next(pieces, None)
+    if second is None:
+        with suppress(ValueError):
+            return pybase64.b64decode(first, validate=True)
+    data, left = io.BytesIO(), b""
     try:
-        return pybase64.b64decode(text, validate=True)
-    except ValueError:
-        pass
-    try:
-        plain = unquote(text).encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return pybase64.b64decode(plain + b"=" * (-len(plain) % 4), validate=True)
+        for piece in chain((first, second or ""), pieces):
+            plain = left + unquote(piece).encode("ascii").translate(_URL_SAFE, b" \t\r\n")
+            digits = plain.rstrip(b"=")
+            if b"=" in digits:
+                raise ValueError("padding before the end")
+            whole = len(digits) - len(digits) % 4
+            data.write(pybase64.b64decode(digits[:whole], validate=True))
+            left = plain[whole : len(digits) + 1]
+        left = left.rstrip(b"=")
+        data.write(pybase64.b64decode(left + b"=" * (-len(left) % 4), validate=True))
     except ValueError as error:
         raise InvalidMedia("The data is not valid base64.", origin) from error
+    return data.getvalue()
 
 
 def _container_mime(data: bytes) -> str | None:
@@ -163,9 +191,15 @@ def _container_mime(data: bytes) -> str | None:
     if mime in _TRACKS:
         sound, picture = _TRACKS[mime]
         header = data if mime == "video/mp4" else data[:65536]  # an MP4 may list its tracks at its end
-        if not re.search(picture, header, re.DOTALL) and re.search(sound, header, re.DOTALL):
+        if not _has_mark(header, picture) and _has_mark(header, sound):
             return mime.replace("video", "audio")
     return mime
+
+
+def _has_mark(data: bytes, mark: bytes) -> bool:
+    """A mebibyte at a time, because a search keeps the GIL."""
+    search = re.compile(mark, re.DOTALL).search
+    return any(search(data, at, at + 2**20 + 64) for at in range(0, len(data), 2**20))
 
 
 def _image_mime(data: bytes, settings: Settings, origin: str) -> str | None:

@@ -99,7 +99,9 @@ class Settings(BaseSettings):
     max_body_bytes: ByteSize = _size("256MiB", "The largest request body, after decompression.")
     max_text_bytes: ByteSize = _size("16MiB", "The most bytes in a request body beside its media.")
     max_json_depth: int = Field(128, ge=8, le=200, description="The deepest nesting in a request's JSON.")
-    max_json_values: PositiveInt = Field(1_000_000, description="The most commas and opening brackets in a request.")
+    max_json_values: PositiveInt = Field(
+        1_000_000, description="The most commas and opening brackets in a request. Five for each outside strings."
+    )
     max_messages: PositiveInt = Field(10_000, description="The most messages in a request.")
     max_media: PositiveInt = Field(1_000, description="The most media items in a request or on a branch.")
     max_media_bytes: ByteSize = _size("64MiB", "The largest media file.")

@@ -8,6 +8,7 @@ import json
 import resource
 import struct
 import zlib
+from contextlib import suppress
 
 import pytest
 
@@ -45,6 +46,7 @@ def calling(arguments):
         ("max_media_bytes", 50, [user(image_part(image()))]),
         ("max_image_pixels", 64 * 64 - 1, [user(image_part(image()))]),
         ("max_json_values", 100, [user(*"x" * 60)]),
+        ("max_json_values", 300, [user("Hi"), calling(json.dumps([0] * 100)), user("Hi")]),
         ("max_json_depth", 16, [user("Hi"), calling({"a": nested(16)}), user("Hi")]),
         ("max_json_depth", 16, [user("Hi"), calling("[" * 5000 + "]" * 5000), user("Hi")]),
     ],
@@ -74,9 +76,9 @@ async def test_bodies_as_they_come(start):
         await api.call("POST", "/rollouts", data=gzip.compress(b" " * 50_000_000), headers=zipped)
     with refused(413, "too_large", match="max_json_depth"):
         await api.call("POST", "/rollouts", data=b'{"metadata": {"a": ' + b"[" * 50_000)
-    for body, headers in [(b"{", {}), (b'{"group": "\xff"}', {}), (b"{}", zipped)]:
+    for body in (b"{", b'{"group": "\xff"}'):
         with refused(400, "invalid_request"):
-            await api.call("POST", "/rollouts", data=body, headers=headers)
+            await api.call("POST", "/rollouts", data=body)
 
 
 @pytest.mark.parametrize("half", [rb"\ud83d", rb"\uDE42", b"\xed\xa0\xbd"])
@@ -89,13 +91,19 @@ async def test_half_a_surrogate_pair_is_a_replacement_character(api, half):
     assert json.loads(turn["messages"][1]["tool_calls"][0]["function"]["arguments"]) == {"a": "\ufffd"}
 
 
-async def stalled_upload(api, path, length, key=""):
-    """Sends the headers of a request, and none of its body."""
+async def stalled_upload(api, path, length, key="", sent=b""):
+    """Sends the headers of a request, and only the start of its body."""
     reader, writer = await asyncio.open_connection(*api.url.removeprefix("http://").split(":"))
-    writer.write(
-        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nx-api-key: {key}\r\nContent-Length: {length}\r\n\r\n".encode()
-    )
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nx-api-key: {key}\r\nContent-Length: {length}\r\n\r\n"
+    writer.write(head.encode() + sent)
     return reader, writer
+
+
+async def until_bytes_in_flight(api, count):
+    async def reached():
+        return await api.metric("request_bytes_in_flight") == count
+
+    await eventually(reached)
 
 
 async def until_in_flight(api, count):
@@ -105,9 +113,8 @@ async def until_in_flight(api, count):
     await eventually(reached)
 
 
-@pytest.mark.parametrize("setting", [{"max_requests": 1}, {"max_bytes_in_flight": 1000}])
-async def test_a_full_service_answers_429_before_reading_the_body(start, setting):
-    api = await start(**setting)
+async def test_a_full_service_answers_429_before_reading_the_body(start):
+    api = await start(max_requests=1)
     _, first = await stalled_upload(api, "/rollouts", 900)
     await until_in_flight(api, 1)
     reader, second = await stalled_upload(api, "/rollouts", 900)
@@ -119,6 +126,63 @@ async def test_a_full_service_answers_429_before_reading_the_body(start, setting
     await until_in_flight(api, 0)
     assert await api.metric("request_bytes_in_flight") == 0
     await api.create()
+
+
+async def test_a_declared_length_holds_no_bytes(api):
+    uploads = [await stalled_upload(api, "/rollouts", 2**28, sent=b"{") for _ in range(9)]
+    await until_bytes_in_flight(api, 9)
+    await api.turn(await api.create(), None, "Hi")
+    for _, writer in uploads:
+        writer.close()
+
+
+async def test_stalled_uploads_make_way_the_largest_first(start):
+    api = await start(max_bytes_in_flight=1000)
+    (dropped, first), (kept, second) = [await stalled_upload(api, "/rollouts", 602, sent=b" " * n) for n in (600, 399)]
+    await until_bytes_in_flight(api, 999)
+
+    async def is_admitted():
+        with suppress(Refused):
+            return await api.create()
+
+    await eventually(is_admitted)
+    reply = await dropped.readuntil(b"}}")
+    assert b" 429 " in reply and b"had stalled" in reply
+    second.write(b" " * 201 + b"{}")
+    assert b" 201 " in await kept.readline()
+    await until_bytes_in_flight(api, 0)
+    first.close()
+    second.close()
+
+
+async def test_of_uploads_that_do_not_all_fit_one_always_ends(start):
+    api = await start(max_bytes_in_flight=1000)
+    uploads = [await stalled_upload(api, "/rollouts", 900, sent=b" " * 250) for _ in range(4)]
+    await until_bytes_in_flight(api, 1000)
+    statuses = []
+    for reader, writer in uploads:
+        writer.write(b" " * 648 + b"{}")
+        statuses.append(int((await reader.readline()).split()[1]))
+        writer.close()
+    assert set(statuses) == {429, 201}
+
+
+async def test_a_rollouts_text_counts_as_the_memory_that_it_takes(start, engine):
+    api = await start(api_key="operator", max_body_bytes=5000, max_bytes_in_flight=20_000)
+    made = await api.call("POST", "/rollouts")
+    body = {"model": "any", "messages": [user("word " * 400)]}
+
+    def ask(key):
+        return api.call("POST", f"/rollouts/{made['id']}/v1/chat/completions", body, headers={"Authorization": key})
+
+    engine.hold()
+    alone = asyncio.create_task(ask(f"Bearer {made['api_key']}"))
+    await engine.until_held(1)
+    with refused(429, "overloaded", match="max_bytes_in_flight"):
+        await ask(f"Bearer {made['api_key']}")
+    engine.release()
+    await asyncio.gather(alone, ask("Bearer operator"))
+    await ask(f"Bearer {made['api_key']}")
 
 
 async def test_one_rollouts_key_cannot_fill_the_service(start):
@@ -178,12 +242,15 @@ async def test_bombs_are_refused_under_a_memory_cap(engine, tmp_path):
         with refused(413, "too_large", "messages[0].content[0]", "max_image_pixels"):
             await api.turn(rollout, None, [user(image_part(huge_png(10_000)))])
         for text in ("some words ", "a", " ", "中"):
-            body = {"parent": None, "messages": [user(text * (20_000_000 // len(text.encode())))]}
+            body = {"parent": None, "messages": [user(text * (16_000_000 // len(text.encode())))]}
             with refused(400, "context_length_exceeded"):
                 data = io.BytesIO(json.dumps(body, ensure_ascii=False).encode())
                 await api.call("POST", f"/rollouts/{rollout}/turns", data=data)
+        with refused(400, "context_length_exceeded", match="max_text_bytes"):
+            data = b'{"parent": null, "messages": [{"role": "user", "content": "%s\\ud83d\\ude42"}]}' % (b"a" * 10**8)
+            await api.call("POST", f"/rollouts/{rollout}/turns", data=io.BytesIO(data))
         with refused(413, "too_large", match="max_json_values"):
-            await api.call("POST", "/rollouts", data=io.BytesIO(b'{"tools": [' + b"{}," * 10_000_000 + b"{}]}"))
+            await api.call("POST", "/rollouts", data=io.BytesIO(b'{"tools": [' + b"{}," * 5_000_000 + b"{}]}"))
         await api.turn(rollout, None, "Still here")
 
 

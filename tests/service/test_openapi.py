@@ -157,6 +157,7 @@ async def test_every_route_answers_as_described(start, engine):
     await call("GET", "/rollouts/{id}/media/{hash}", id=id, hash=first["media"][0]["hash"])
     for turn in (await call("GET", "/rollouts/{id}", id=id))["turns"]:
         await call("GET", "/rollouts/{id}/turns/{turn}/view", id=id, turn=turn["id"])
+    await call("POST", "/rollouts/{id}/give-up", headers={"Idempotency-Key": "k"}, status=204, id=id)
     await call("POST", "/rollouts/{id}/finish", id=id)
     await call("POST", "/rollouts/{id}/finish", {"reward": 0.5, "turn_rewards": {first["id"]: 1}}, id=id)
     await call("DELETE", "/rollouts", query={"failed": "true"})
@@ -211,7 +212,7 @@ async def test_failures_are_as_described(start, engine):
     await call("POST", TURNS, root, status=409, id=id)
     api.bridge.is_draining = True
     await call("GET", "/readyz", status=503)
-    await call("GET", "/rollouts", status=503)
+    await call("POST", "/rollouts", {}, status=503)
 
 
 @pytest.mark.parametrize("key", ["rollout", "none"])

@@ -63,9 +63,10 @@ def test_a_mistyped_key_in_the_file_is_named_and_its_value_is_not(tmp_path):
     assert "api_kee" in result.output and "secret" not in result.output
 
 
-async def test_sigterm_finishes_admitted_turns_refuses_new_work_and_exits_0(engine, tmp_path):
+async def test_sigterm_finishes_admitted_turns_refuses_new_work_lets_old_work_end_and_exits_0(engine, tmp_path):
     async with served_process(tmp_path, engine.url) as (process, api):
-        rollout = await api.create()
+        rollout, done = await api.create(), await api.create()
+        stored = await api.turn(done, None, "Hi", headers={"Idempotency-Key": "k"})
         engine.hold()
         running = asyncio.gather(api.turn(rollout, None, "Hi"), api.streamed_turn(rollout, None, "Hi"))
         left = asyncio.create_task(api.turn(rollout, None, "Keyed", headers={"Idempotency-Key": "k"}))
@@ -81,6 +82,14 @@ async def test_sigterm_finishes_admitted_turns_refuses_new_work_and_exits_0(engi
             await newcomer.call("GET", "/healthz")
             with refused(503, "draining"):
                 await newcomer.turn(rollout, None, "Late")
+            with refused(503, "draining"):
+                await newcomer.create()
+            with refused(503, "draining"):
+                await newcomer.call("GET", "/rollouts", params={"order": "finished", "wait": 30})
+            assert await newcomer.turn(done, None, "Hi", headers={"Idempotency-Key": "k"}) == stored
+            assert (await newcomer.finish(done, reward=1))["finished"]
+            assert [sample["reward"] for sample in await newcomer.samples(done)] == [1]
+            await newcomer.delete(done)
         engine.release()
         await running
         assert await asyncio.to_thread(process.popen.wait, 60) == 0

@@ -1,18 +1,20 @@
-"""Who may call a route, and how many requests and body bytes may be in flight. Both come before the body is read."""
+"""Who may call a route, and how many requests and body bytes may be in flight."""
 
 import asyncio
 import hmac
 import ipaddress
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
 
 from aiohttp import web
 
-from turnbridge.concurrency import Pacer
-from turnbridge.errors import Overloaded, TooLarge, Unauthorized
+from turnbridge.concurrency import Caller, Pacer
+from turnbridge.errors import BridgeError, Draining, Overloaded, TooLarge, Unauthorized
 from turnbridge.service import Service
 from turnbridge.settings import Settings
 
@@ -22,6 +24,9 @@ Access = Literal["probe", "public", "rollout", "operator"]
 _PRIVATE_NAMES = (".localhost", ".local", ".internal", ".svc")
 _ROLLOUT_SHARE = 4
 """A caller with only a rollout's key gets a quarter of each bound, so that one sandbox cannot starve the rest."""
+_PROGRESS_BYTES, _STALL_SECONDS = 2**20, 2.0
+"""An upload has stalled when its next mebibyte takes longer than this, so a trickle of bytes does not hide it."""
+_TOO_MANY_BYTES = "Too many request bytes are in flight (max_bytes_in_flight)."
 
 
 def authorize(request: web.Request, access: Access, service: Service) -> bool:
@@ -90,19 +95,32 @@ class _Pool:
         self.num_bytes = 0
 
 
-class Ticket:
-    """The places and bytes that one admitted request holds."""
+class _Rollout(Caller):
+    """It lasts as long as a request or a task of the rollout does."""
 
-    def __init__(self, pools: list[_Pool]) -> None:
+    def __init__(self, share: _Pool) -> None:
+        super().__init__()
+        self.share = share
+
+
+class Ticket:
+    """The places and bytes that one admitted request holds, of the whole service's and of its rollout's share."""
+
+    def __init__(self, admission: "Admission", share: _Pool | None) -> None:
         self.num_places = 0
         self.num_bytes = 0
         self.keyed_turns: list[asyncio.Task[None]] = []
         """They run on if the request ends first."""
-        self._pools = pools
+        self.dropped_for: BridgeError | None = None
+        """Why its upload was ended early."""
+        self._admission, self._all, self._share = admission, admission.all, share
+        self._pools = [self._all, share] if share else [self._all]
+        self._weight = 1
+        self._progressed_at = 0.0
 
     def count_turns(self, n: int) -> None:
         """A request for `n` siblings counts as `n` requests."""
-        most = min(pool.max_requests for pool in self._pools)
+        most = self._pools[-1].max_requests
         if n > most:
             raise TooLarge(f"This caller may have {most} turns in flight (max_requests).", "n")
         more = n - self.num_places
@@ -113,68 +131,127 @@ class Ticket:
             pool.num_requests += more
 
     def grow_to(self, num_bytes: int) -> None:
-        more = num_bytes - self.num_bytes
-        if more > 0:
-            if any(pool.num_bytes + more > pool.max_bytes for pool in self._pools):
-                raise Overloaded("Too many request bytes are in flight (max_bytes_in_flight).")
-            self.add(more)
+        if self.dropped_for:
+            raise self.dropped_for
+        more, share = num_bytes - self.num_bytes, self._share
+        if num_bytes // _PROGRESS_BYTES > self.num_bytes // _PROGRESS_BYTES:
+            self._progressed_at = time.monotonic()
+        if (share and share.num_bytes + more > share.max_bytes) or not self._admission.make_room(more, self):
+            raise Overloaded(_TOO_MANY_BYTES)
+        self._add(more)
+
+    def weigh(self, weight: int) -> None:
+        """From now on each byte counts this many times in the rollout's share. One request alone always fits."""
+        if share := self._share:
+            more = self.num_bytes * (weight - self._weight)
+            if share.num_bytes > self.num_bytes * self._weight and share.num_bytes + more > share.max_bytes:
+                raise Overloaded(_TOO_MANY_BYTES)
+            share.num_bytes += more
+            self._weight = weight
 
     def shrink_to(self, num_bytes: int) -> None:
-        self.add(min(num_bytes - self.num_bytes, 0))
+        self._add(min(num_bytes - self.num_bytes, 0))
 
-    def add(self, num_bytes: int) -> None:
+    def _add(self, num_bytes: int) -> None:
         self.num_bytes += num_bytes
-        for pool in self._pools:
-            pool.num_bytes += num_bytes
+        self._all.num_bytes += num_bytes
+        if self._share:
+            self._share.num_bytes += num_bytes * self._weight
+
+    def begin_upload(self, timeout: asyncio.Timeout) -> None:
+        self._progressed_at = time.monotonic()
+        self._admission.uploads[self] = timeout
+
+    def end_upload(self) -> None:
+        self._admission.uploads.pop(self, None)
+
+    @property
+    def is_stalled(self) -> bool:
+        return time.monotonic() - self._progressed_at > _STALL_SECONDS
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
-        self.all = _Pool(settings.max_requests, settings.max_bytes_in_flight)
-        self.is_idle = asyncio.Event()
-        self.is_idle.set()
+    """Nothing here waits for room, so requests that each hold a part of it cannot block each other for good."""
+
+    def __init__(self, settings: Settings, max_requests: int) -> None:
+        self.all = _Pool(max_requests, settings.max_bytes_in_flight)
         self.pacer = Pacer()
-        self._max_body = settings.max_body_bytes
-        self._shares: dict[str, _Pool] = {}
+        self.tickets: set[Ticket] = set()
+        self.uploads: dict[Ticket, asyncio.Timeout] = {}
+        """The bodies that are still arriving, oldest first."""
+        self.is_closed = False
+        """Set for the end of a drain, when nothing more is admitted."""
+        self._share = (
+            max(max_requests // _ROLLOUT_SHARE, 1),
+            max(settings.max_bytes_in_flight // _ROLLOUT_SHARE, settings.max_body_bytes),
+        )
         self._orphans: set[asyncio.Task[None]] = set()
+        self._rollouts: WeakValueDictionary[str, _Rollout] = WeakValueDictionary()
+
+    def caller(self, rollout_id: str) -> _Rollout:
+        return self._rollouts.get(rollout_id) or self._rollouts.setdefault(rollout_id, _Rollout(_Pool(*self._share)))
 
     @contextmanager
     def admit(self, sandboxed_in: str | None) -> Iterator[Ticket]:
-        pools = [self.all] if sandboxed_in is None else [self.all, self._shares.get(sandboxed_in) or self._new_share()]
-        ticket = Ticket(pools)
+        ticket = Ticket(self, None if sandboxed_in is None else self.caller(sandboxed_in).share)
         ticket.count_turns(1)
-        if sandboxed_in is not None:
-            self._shares[sandboxed_in] = pools[1]
-        self.is_idle.clear()
+        self.tickets.add(ticket)
         try:
             yield ticket
         finally:
-            for task in ticket.keyed_turns:
-                if not task.done() and task not in self._orphans:
-                    self._adopt(task, ticket.num_bytes, pools, sandboxed_in)
-            ticket.count_turns(0)
-            self._release(ticket, sandboxed_in)
-            if not self.all.num_requests:
-                self.is_idle.set()
+            if orphans := {task for task in ticket.keyed_turns if not task.done()} - self._orphans:
+                self._hold_for(ticket, orphans)
+            else:
+                self._release(ticket)
 
-    def _adopt(self, task: asyncio.Task[None], size: int, pools: list[_Pool], sandboxed_in: str | None) -> None:
-        """A keyed turn with no caller counts until it ends, as at least 256 KiB at the defaults."""
-        ticket = Ticket(pools)
-        ticket.add(max(size, self.all.max_bytes // self.all.max_requests, 1))
-        self._orphans.add(task)
-        task.add_done_callback(self._orphans.discard)
-        task.add_done_callback(lambda _: self._release(ticket, sandboxed_in))
+    def _hold_for(self, ticket: Ticket, orphans: set[asyncio.Task[None]]) -> None:
+        """A keyed turn that has lost its caller keeps its place until it ends, and the last one frees the bytes."""
 
-    def _release(self, ticket: Ticket, sandboxed_in: str | None) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._orphans.remove(task)
+            orphans.remove(task)
+            if orphans:
+                ticket.count_turns(min(len(orphans), ticket.num_places))
+            else:
+                self._release(ticket)
+
+        ticket.count_turns(min(len(orphans), ticket.num_places))
+        self._orphans |= orphans
+        for task in orphans:
+            task.add_done_callback(ended)
+
+    def _release(self, ticket: Ticket) -> None:
+        ticket.count_turns(0)
         ticket.shrink_to(0)
-        if sandboxed_in is not None and not ((share := self._shares[sandboxed_in]).num_requests or share.num_bytes):
-            del self._shares[sandboxed_in]
+        self.tickets.remove(ticket)
 
-    def _new_share(self) -> _Pool:
-        whole = self.all
-        return _Pool(
-            max(whole.max_requests // _ROLLOUT_SHARE, 1), max(whole.max_bytes // _ROLLOUT_SHARE, self._max_body)
-        )
+    @property
+    def num_awaited(self) -> int:
+        """The places of the requests whose callers are still there."""
+        return self.all.num_requests - len(self._orphans)
+
+    def make_room(self, num_bytes: int, asker: Ticket) -> bool:
+        """Stalled uploads give up their bytes, the largest first, when another request needs them."""
+        if self.all.num_bytes + num_bytes > self.all.max_bytes:
+            stalled = [each for each in self.uploads if each.num_bytes and each is not asker and each.is_stalled]
+            stalled.sort(key=lambda each: each.num_bytes)
+            while stalled and self.all.num_bytes + num_bytes > self.all.max_bytes:
+                self._drop(stalled.pop(), Overloaded(f"{_TOO_MANY_BYTES} This body had stalled, and made way."))
+        return self.all.num_bytes + num_bytes <= self.all.max_bytes
+
+    def _drop(self, ticket: Ticket, why: BridgeError) -> None:
+        ticket.dropped_for = why
+        ticket.shrink_to(0)
+        if not (timeout := self.uploads.pop(ticket)).expired():
+            timeout.reschedule(0)
+
+    async def wait_for_admitted(self) -> None:
+        """Until the requests that are in flight now have ended. Stalled uploads are not waited for."""
+        admitted = set(self.tickets)
+        while admitted := admitted & self.tickets:
+            for ticket in [each for each in self.uploads if each.is_stalled]:
+                self._drop(ticket, Draining("The service is shutting down."))
+            await asyncio.sleep(0.05)
 
 
 ADMISSION = web.AppKey("admission", Admission)

@@ -1,18 +1,22 @@
 """The export routes. They make and send one sample at a time, so memory does not grow with the number of samples."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
-from functools import cache
+import math
+import re
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager
+from itertools import chain
 from typing import Any
 
-import pybase64
 from aiohttp import web
 from msgspec import Struct, structs
 
 from turnbridge.api.http import SERVICE, Doc, Route, read_query, report
-from turnbridge.concurrency import HEAVY, offload
+from turnbridge.api.pieces import as_base64, encoded
+from turnbridge.budget import ByteBudget, Hold, Stage
 from turnbridge.errors import BridgeError, Damaged, RolloutNotFound, TurnNotFound
+from turnbridge.media import MediaFile
 from turnbridge.rollout.credit import Selected, select
 from turnbridge.rollout.flatten import chat_message, flatten, is_trainable, turn_span
 from turnbridge.rollout.records import TurnRecord, conversation, widened
@@ -23,11 +27,23 @@ from turnbridge.wire.arrays import Buffer, to_json, to_msgpack
 from turnbridge.wire.rollouts import BulkSamplesQuery, SampleOptions, SamplesQuery
 from turnbridge.wire.tokens import BulkExport, Export, Sample
 
-_BATCH = 2**20
 _COST_PER_BYTE = 32  # a stored byte, read, flattened and written as JSON
+_URL_HOLE = secrets.token_hex(16)
+"""With a file's hash, it stands in for the data URL while a sample is encoded. The file then goes out in pieces."""
+MAX_HELD = 2**28
+"""An export can hold as much as its rollout has, so large ones take turns. Eight always run at once."""
+EXPORT_BUDGET = web.AppKey("export_budget", ByteBudget)
 
 Pieces = Iterator[Buffer]
-UrlOf = Callable[[str], str | None]
+FileOf = Callable[[str], MediaFile | None]
+
+
+@asynccontextmanager
+async def _holding(budget: ByteBudget, num_bytes: int) -> AsyncIterator[None]:
+    """Each export has a share of its own, so one whose reader stalls does not hold up another of the same rollout."""
+    with closing(Hold(budget, secrets.token_hex(8))) as hold:
+        await hold.take(num_bytes, Stage.REPLY)
+        yield
 
 
 class Exporter:
@@ -36,19 +52,23 @@ class Exporter:
     def __init__(self, rollout: Rollout, selected: Sequence[Selected], options: SampleOptions) -> None:
         self.media_hashes: dict[str, None] = {}
         """Those of the samples made so far, in order."""
+        self.inlined: set[str] = set()
+        """The files that the latest sample has a hole for."""
         self._rollout = rollout
         self._selected = selected
         self._summary = rollout.summary()
         self._turn_rewards = rollout.turn_rewards()
         self._options = options
+        self.num_bytes = self._summary.bytes
 
     @property
     def cost(self) -> int:
         """At most about this much work, in the units of `offload`."""
-        return _COST_PER_BYTE * self._summary.bytes * len(self._selected)
+        return _COST_PER_BYTE * self.num_bytes * len(self._selected)
 
-    def url(self, media_hash: str) -> str:
-        return self._rollout.read_media(media_hash).url.decode()
+    def _url_hole(self, media_hash: str) -> str:
+        self.inlined.add(media_hash)
+        return _URL_HOLE + media_hash
 
     def samples(self) -> Iterator[tuple[Sample, Pieces]]:
         """Each sample without its routing's data, which follows a turn at a time."""
@@ -68,8 +88,10 @@ class Exporter:
         rollout, options, selected, setup = self._rollout, self._options, self._selected[index], records[0].setup
         trains = [record.id in selected.trained and is_trainable(record, rollout.options) for record in records]
         self.media_hashes |= {item.hash: None for record in records for item in record.tokens.media}
-        url = cache(self.url) if options.media == "inline" else None
-        speech = [read_speech(record, rollout, with_wav=bool(url)) for record in records if record.speech]
+        self.inlined.clear()
+        url = self._url_hole if options.media == "inline" else None
+        spoken = (read_speech(record, rollout, with_wav=False) for record in records if record.speech)
+        speech = [structs.replace(each, url=url(each.hash) if url else None) for each in spoken]
         self.media_hashes |= {each.hash: None for each in speech}
         messages = (chat_message(message, url) for message in conversation(records))
         is_raw = any(record.logprobs_mode == "raw_logprobs" for record in records)
@@ -113,6 +135,7 @@ def _media_types(tokens: dict[str, Any]) -> dict[int, int]:
 
 class _Json:
     content_type = "application/json"
+    url_hole = re.compile(rb'"%s([0-9a-f]{64})"' % _URL_HOLE.encode())
 
     def __init__(self) -> None:
         self._comma = b""
@@ -120,45 +143,60 @@ class _Json:
     def head(self, num_samples: int, num_fields: int) -> bytes:
         return b'{"samples":['
 
-    def sample(self, sample: Sample, routing: Pieces) -> Pieces:
+    def sample(self, sample: Sample, routing: Pieces, file_of: FileOf) -> Pieces:
         head, rest = sample.json_around_routing()
-        yield from (self._comma, head)
-        yield from _base64(routing)
-        yield rest
+        yield self._comma
+        yield from _with_urls(head, self, file_of)
+        yield from as_base64(routing)
+        yield from _with_urls(rest, self, file_of)
         self._comma = b","
 
-    def tail(self, num_missing: int, fields: dict[str, Any], hashes: Sequence[str] | None, url: UrlOf) -> Pieces:
+    def url(self, file: MediaFile | None) -> Pieces:
+        yield from chain([b'"', _url_start(file)], as_base64([file.data]), [b'"']) if file else [b"null"]
+
+    def tail(self, num_missing: int, fields: dict[str, Any], hashes: Sequence[str] | None, file_of: FileOf) -> Pieces:
         yield b"]"
         yield from (b",%s:%s" % (to_json(name), to_json(value)) for name, value in fields.items())
         if hashes is not None:
             yield b',"media":{'
             for index, media_hash in enumerate(hashes):
-                yield from (b"," * bool(index), to_json(media_hash), b":", to_json(url(media_hash)))
+                yield from (b"," * bool(index), to_json(media_hash), b":")
+                yield from self.url(file_of(media_hash))
             yield b"}"
         yield b"}"
 
 
 class _MessagePack:
-    """The bytes below are the headers of its fixmap, array 32 and map 32, and its nil."""
+    """The bytes below are the headers of its fixmap, array 32, map 32, str 8 and str 32, and its nil."""
 
     content_type = "application/msgpack"
+    url_hole = re.compile(rb"\xd9\x60%s([0-9a-f]{64})" % _URL_HOLE.encode())
 
     def head(self, num_samples: int, num_fields: int) -> bytes:
         return bytes([0x81 + num_fields]) + to_msgpack("samples") + b"\xdd" + num_samples.to_bytes(4)
 
-    def sample(self, sample: Sample, routing: Pieces) -> Pieces:
+    def sample(self, sample: Sample, routing: Pieces, file_of: FileOf) -> Pieces:
         head, rest = sample.msgpack_around_routing()
-        yield head
+        yield from _with_urls(head, self, file_of)
         yield from routing
-        yield rest
+        yield from _with_urls(rest, self, file_of)
 
-    def tail(self, num_missing: int, fields: dict[str, Any], hashes: Sequence[str] | None, url: UrlOf) -> Pieces:
+    def url(self, file: MediaFile | None) -> Pieces:
+        if file is None:
+            yield b"\xc0"
+            return
+        start = _url_start(file)
+        yield b"\xdb" + (len(start) + 4 * math.ceil(len(file.data) / 3)).to_bytes(4) + start
+        yield from as_base64([file.data])
+
+    def tail(self, num_missing: int, fields: dict[str, Any], hashes: Sequence[str] | None, file_of: FileOf) -> Pieces:
         yield b"\xc0" * num_missing  # an array's length comes first, and cannot be taken back
         yield from (to_msgpack(name) + to_msgpack(value) for name, value in fields.items())
         if hashes is not None:
             yield to_msgpack("media") + b"\xdf" + len(hashes).to_bytes(4)
             for media_hash in hashes:
-                yield from (to_msgpack(media_hash), to_msgpack(url(media_hash)))
+                yield to_msgpack(media_hash)
+                yield from self.url(file_of(media_hash))
 
 
 Encoding = _Json | _MessagePack
@@ -168,40 +206,17 @@ def _encoding(request: web.Request) -> Encoding:
     return _MessagePack() if "msgpack" in request.headers.get("Accept", "").lower() else _Json()
 
 
-def _base64(pieces: Pieces) -> Pieces:
-    """Base64 joins only at multiples of three bytes."""
-    left = b""
-    for piece in pieces:
-        data = memoryview(left + piece if left else piece)
-        cut = len(data) - len(data) % 3
-        left = bytes(data[cut:])
-        yield pybase64.b64encode(data[:cut])
-    yield pybase64.b64encode(left)
+def _with_urls(data: bytes, encoding: Encoding, file_of: FileOf) -> Pieces:
+    view, at = memoryview(data), 0
+    for hole in encoding.url_hole.finditer(data) if _URL_HOLE.encode() in data else ():
+        yield view[at : hole.start()]
+        yield from encoding.url(file_of(hole[1].decode()))
+        at = hole.end()
+    yield view[at:]
 
 
-def _batches(pieces: Iterable[Buffer]) -> Iterator[tuple[bytes, bool]]:
-    """Large enough to be worth a trip to a thread, and small enough to write without holding up the loop.
-
-    Each comes with whether it is the last, which saves a small export its second trip.
-    """
-    batch: list[memoryview] = []
-    size = 0
-    for piece in pieces:
-        for at in range(0, len(piece), _BATCH):
-            batch.append(memoryview(piece)[at : at + _BATCH])
-            size += len(batch[-1])
-            if size >= _BATCH:
-                yield b"".join(batch), False
-                batch, size = [], 0
-    yield b"".join(batch), True
-
-
-async def _encoded(pieces: Iterable[Buffer], cost: int = HEAVY) -> AsyncGenerator[bytes]:
-    """`cost` is that of all the pieces, in the units of `offload`."""
-    batches, is_last = _batches(pieces), False
-    while not is_last:
-        batch, is_last = await offload(cost, batches.__next__)
-        yield batch
+def _url_start(file: MediaFile) -> bytes:
+    return structs.replace(file, data=b"").url
 
 
 async def _send(request: web.Request, encoding: Encoding, batches: AsyncGenerator[bytes]) -> web.StreamResponse:
@@ -245,10 +260,11 @@ async def samples(request: web.Request) -> web.StreamResponse:
         def pieces() -> Pieces:
             yield encoding.head(len(selected), len(fields) + has_table)
             for sample in exporter.samples():
-                yield from encoding.sample(*sample)
-            yield from encoding.tail(0, fields, list(exporter.media_hashes) if has_table else None, exporter.url)
+                yield from encoding.sample(*sample, rollout.read_media)
+            yield from encoding.tail(0, fields, list(exporter.media_hashes) if has_table else None, rollout.read_media)
 
-        return await _send(request, encoding, _encoded(pieces()))
+        async with _holding(request.app[EXPORT_BUDGET], exporter.num_bytes):
+            return await _send(request, encoding, encoded(pieces()))
 
 
 # Many rollouts
@@ -263,7 +279,8 @@ class _Losses(Struct):
 class _BulkExport:
     """First it settles which samples there are, and then it sends them. No rollout is held open between the two."""
 
-    def __init__(self, store: Store, query: BulkSamplesQuery, encoding: Encoding) -> None:
+    def __init__(self, store: Store, budget: ByteBudget, query: BulkSamplesQuery, encoding: Encoding) -> None:
+        self._budget = budget
         self._store = store
         self._query = query
         self._encoding = encoding
@@ -278,13 +295,17 @@ class _BulkExport:
         for rollout_id, selected in plan.items():
             with self._noting_loss(rollout_id), self._store.open(rollout_id, keep=False) as rollout:
                 exporter = Exporter(rollout, selected, self._query)
-                async for batch in _encoded(self._whole_samples(rollout_id, exporter), exporter.cost):
-                    yield batch
+                async with _holding(self._budget, exporter.num_bytes):
+                    async for batch in encoded(self._whole_samples(rollout, exporter), exporter.cost):
+                        yield batch
             await asyncio.sleep(0)
         hashes = list(self._media_hashes) if has_table else None
-        tail = self._encoding.tail(num_samples - self._num_sent, structs.asdict(self._losses), hashes, self._url)
-        async for batch in _encoded(tail):
-            yield batch
+        tail = self._encoding.tail(
+            num_samples - self._num_sent, structs.asdict(self._losses), hashes, self._store.read_media
+        )
+        async with _holding(self._budget, MAX_HELD if hashes else 0):
+            async for batch in encoded(tail):
+                yield batch
 
     async def _plan(self) -> dict[str, list[Selected]]:
         plan = {}
@@ -295,11 +316,13 @@ class _BulkExport:
             await asyncio.sleep(0)
         return {rollout_id: selected for rollout_id, selected in plan.items() if selected}
 
-    def _whole_samples(self, rollout_id: str, exporter: Exporter) -> Pieces:
+    def _whole_samples(self, rollout: Rollout, exporter: Exporter) -> Pieces:
         """A sample is read whole before any of it goes out, so that losing its rollout cannot break the reply."""
-        with self._noting_loss(rollout_id):
+        with self._noting_loss(rollout.id):
             for sample, routing in exporter.samples():
-                yield from self._encoding.sample(sample, iter(list(routing)))
+                files = {key: rollout.read_media(key) for key in exporter.inlined}
+                yield from self._encoding.sample(sample, iter(list(routing)), files.__getitem__)
+                del files  # before the next sample's are read
                 self._num_sent += 1
                 if self._query.media == "table":
                     self._media_hashes |= exporter.media_hashes
@@ -313,14 +336,11 @@ class _BulkExport:
         except Damaged:
             self._losses.damaged_rollouts.append(rollout_id)
 
-    def _url(self, media_hash: str) -> str | None:
-        file = self._store.read_media(media_hash)
-        return file.url.decode() if file else None
-
 
 async def bulk_samples(request: web.Request) -> web.StreamResponse:
     query, encoding = read_query(request, BulkSamplesQuery), _encoding(request)
-    return await _send(request, encoding, _BulkExport(request.app[SERVICE].store, query, encoding).batches())
+    export = _BulkExport(request.app[SERVICE].store, request.app[EXPORT_BUDGET], query, encoding)
+    return await _send(request, encoding, export.batches())
 
 
 _ONE = Doc("Export a sample for each branch", Export, query=SamplesQuery, msgpack=True, errors=(TurnNotFound,))

@@ -1,6 +1,5 @@
 """What every route uses: how it is declared, how it reads its request, and how it reports an error."""
 
-import asyncio
 import logging
 import re
 import time
@@ -9,11 +8,12 @@ from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from msgspec import Struct
 
-from turnbridge.api.access import ADMISSION, TICKET, Access
-from turnbridge.errors import BridgeError, InvalidRequest, TooLarge, Unauthorized
+from turnbridge.api.access import ADMISSION, Access
+from turnbridge.api.body import receive
+from turnbridge.concurrency import offload
+from turnbridge.errors import BridgeError, ContextLengthExceeded, InvalidRequest, TooLarge, Unauthorized
 from turnbridge.intake import decode_json, invalid_request
 from turnbridge.logs import fields
 from turnbridge.service import Service
@@ -76,36 +76,21 @@ def json_response(body: bytes, status: int = 200) -> web.Response:
 
 
 async def read_body(request: web.Request) -> bytes:
-    """aiohttp has undone any `Content-Encoding`, a bounded piece at a time."""
-    settings, ticket = request.app[SERVICE].settings, request[TICKET]
-    limit = min(settings.max_body_bytes, settings.max_bytes_in_flight)
-
-    def make_room(size: int) -> None:
-        if size > limit:
-            raise TooLarge(f"A request's body may have {limit:d} bytes (max_body_bytes).")
-        ticket.grow_to(size)
-
-    make_room(request.content_length or 0)
-    pieces, size = [], 0
-    try:
-        async with asyncio.timeout(settings.body_timeout):
-            while not request.content.at_eof():
-                piece, _ = await request.content.readchunk()  # unlike `readany`, it does not join and copy
-                size += len(piece)
-                make_room(size)
-                pieces.append(piece)
-    except TimeoutError:
-        raise InvalidRequest(f"The body did not arrive in {settings.body_timeout:g} s (body_timeout).") from None
-    except (web.RequestPayloadError, HttpProcessingError) as error:
-        raise InvalidRequest("The body does not fit its Content-Encoding or its length.") from error
+    # A harness summarises its history when it hears that the context is full, and gives up on any other error.
+    is_prompt = request[ROUTE].is_turn or request[ROUTE].access == "rollout"
+    body = await receive(request, request.app[SERVICE].settings, ContextLengthExceeded if is_prompt else TooLarge)
     request[RECEIVED] = time.perf_counter()
     await request.app[ADMISSION].pacer.wait()
-    return b"".join(pieces).removeprefix(b"\xef\xbb\xbf")  # editors on Windows start a file with this mark
+    return body
 
 
 async def read_json(request: web.Request, shape: type[T]) -> T:
+    return await decode_body(request, await read_body(request), shape)
+
+
+async def decode_body(request: web.Request, body: bytes, shape: type[T]) -> T:
     """No body reads as `{}`."""
-    return decode_json(await read_body(request) or b"{}", shape, request.app[SERVICE].settings)
+    return await offload(len(body), decode_json, body or b"{}", shape, request.app[SERVICE].settings)
 
 
 def idempotency_key(request: web.Request) -> str | None:

@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import structs
 
 from turnbridge.api.http import SERVICE, Doc, Route, json_response, read_json, read_query
-from turnbridge.errors import InvalidRequest, RolloutNotFound, StorageFull, TurnNotFound, UnsupportedContent
+from turnbridge.errors import Draining, InvalidRequest, RolloutNotFound, StorageFull, TurnNotFound, UnsupportedContent
 from turnbridge.rollout.flatten import turn_summary
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.overview import Overview, OverviewQuery
@@ -48,6 +48,8 @@ async def list_rollouts(request: web.Request) -> web.Response:
     deadline = clock() + query.wait
     with service.store.watch_finishes() as finished:
         page = await service.store.page(query)
+        if query.wait and not page.rollouts and service.is_draining:  # an empty page would be asked for again at once
+            raise Draining("The service is shutting down.")
         while not page.rollouts and clock() < deadline and not service.is_draining:
             with suppress(TimeoutError):
                 await asyncio.wait_for(finished.wait(), min(deadline - clock(), _DRAIN_CHECK))

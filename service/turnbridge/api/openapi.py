@@ -150,6 +150,8 @@ def _parameters(route: Route, doc: Doc, schemas: Schemas) -> Iterator[Schema]:
         query = schemas.queries[doc.query]
         for name, field in query["properties"].items():
             yield _query_parameter(name, dict(field)) | {"required": name in query["required"]}
+    if route.path.endswith("/give-up"):
+        yield {"name": "Idempotency-Key", "in": "header", "required": True, "schema": {"type": "string"}}
     if route.is_turn:
         for name, (text, schema) in _TURN_HEADERS.items():
             yield {"name": name, "in": "header", "description": text, "schema": schema}

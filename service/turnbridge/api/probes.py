@@ -4,7 +4,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from turnbridge.api.http import SERVICE, Doc, Route, json_response, native_error
-from turnbridge.errors import BridgeError, Draining, EngineUnavailable, StaleWeights
+from turnbridge.errors import BridgeError, Draining, EngineUnavailable, StaleWeights, StorageFull
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.policy import Readiness
 from turnbridge.wire.rollouts import Health
@@ -20,16 +20,17 @@ async def readyz(request: web.Request) -> web.Response:
     engines = service.engines.status()
     states = {engine.state for engine in engines}
     problems = [f"{each.url}: {each.problem}" if len(engines) > 1 else each.problem for each in engines if each.problem]
-    error: BridgeError
-    if service.is_draining:
-        error = Draining("The service is shutting down.")
-    elif states.isdisjoint(("ready", "updating")):
-        error = (StaleWeights if "stale" in states else EngineUnavailable)(" ".join(problems))
-    else:
-        return json_response(to_json(Readiness("ready", problems)))
-    response = json_response(to_json(native_error(error)), error.status)
-    response.headers["Retry-After"] = "1"
-    return response
+    try:
+        if service.is_draining:
+            raise Draining("The service is shutting down.")
+        if states.isdisjoint(("ready", "updating")):
+            raise (StaleWeights if "stale" in states else EngineUnavailable)(" ".join(problems))
+        service.store.require_writable()
+    except BridgeError as error:
+        response = json_response(to_json(native_error(error)), error.status)
+        response.headers["Retry-After"] = "1"
+        return response
+    return json_response(to_json(Readiness("ready", problems)))
 
 
 async def metrics(request: web.Request) -> web.Response:
@@ -44,7 +45,9 @@ ROUTES = (
         "/readyz",
         readyz,
         "probe",
-        doc=Doc("Check that turns can be served", Readiness, errors=(EngineUnavailable, StaleWeights, Draining)),
+        doc=Doc(
+            "Check that turns can be served", Readiness, errors=(EngineUnavailable, StaleWeights, Draining, StorageFull)
+        ),
     ),
     Route("GET", "/metrics", metrics, "public", doc=Doc("Read the Prometheus metrics", ("text/plain",))),
 )

@@ -14,10 +14,11 @@ from turnbridge.api.http import (
     TURN_ID,
     Doc,
     Route,
+    decode_body,
     idempotency_key,
     json_response,
     native_error,
-    read_json,
+    read_body,
     report,
     trace_headers,
 )
@@ -49,9 +50,9 @@ async def post_turn(request: web.Request) -> web.StreamResponse:
 
 async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
     service, key = request.app[SERVICE], idempotency_key(request)
-    sent = await read_json(request, TurnBody)
-    intake, sampling = Intake(service.renderer.modalities, service.settings), sent.sampling or Sampling()
-    messages = await offload(request.content.total_bytes, intake.messages, sent.messages)
+    sent = await decode_body(request, body := await read_body(request), TurnBody)
+    intake, sampling = Intake(service.renderer.modalities, service.settings, body), sent.sampling or Sampling()
+    messages = await offload(len(body) + intake.cost, intake.messages, sent.messages)
     extras = [
         *filter(None, (sent.label, sent.continue_final_message)),
         *([] if sent.speech is None else [[sent.speech]]),

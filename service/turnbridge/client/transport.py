@@ -9,7 +9,7 @@ import socket
 import time
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import aiohttp
@@ -31,6 +31,7 @@ MSGPACK = {"Accept": "application/msgpack"}
 _FIRST_CONTACT = 3.0  # seconds for a service that has never answered: its URL is likely wrong
 _MAX_GLITCHES = 2  # each may have cost the engine a whole reply
 _MAX_DELAY = 8.0
+_GIVE_UP_SECONDS = 2.0  # the most that cancelling a turn takes
 _READ_BUFFER = 2**22
 _BY_CODE = {
     kind.code: kind
@@ -203,35 +204,56 @@ class Transport:
     def _retry_seconds(self) -> float:
         return self._retry_for if self._has_answered else min(self._retry_for, _FIRST_CONTACT)
 
+    async def _give_up(self, request: Request) -> None:
+        """A keyed turn outlives its connection, for its retry. This tells the service that none will come."""
+        if "Idempotency-Key" not in request.headers:
+            return
+        notice = Request("POST", (*request.path[:2], "give-up"), headers=request.headers)
+        deadline = asyncio.get_running_loop().time() + _GIVE_UP_SECONDS
+        for _ in range(3):  # a program that is ending may cancel this too, or close the session under it
+            with suppress(Exception, asyncio.CancelledError):
+                async with asyncio.timeout_at(deadline), self.open(notice):
+                    return
+
     async def fetch(self, request: Request, retry_for: float | None = None) -> bytes:
         """`retry_for` can shorten the time for retries."""
         retries, most = _Retries(), math.inf if retry_for is None else retry_for
-        while True:
-            try:
-                async with self.open(request) as response:
-                    return await response.read()
-            except BridgeError as error:
-                if retries.count and request.method == "DELETE" and isinstance(error, RolloutNotFound):
-                    return b""  # an attempt whose reply was lost deleted it
-                await retries.wait_or_raise(error, min(self._retry_seconds, most))
+        try:
+            while True:
+                try:
+                    async with self.open(request) as response:
+                        return await response.read()
+                except BridgeError as error:
+                    if retries.count and request.method == "DELETE" and isinstance(error, RolloutNotFound):
+                        return b""  # an attempt whose reply was lost deleted it
+                    await retries.wait_or_raise(error, min(self._retry_seconds, most))
+        except asyncio.CancelledError:
+            await self._give_up(request)
+            raise
 
     async def events(self, request: Request) -> AsyncGenerator[tuple[bytes, bytes]]:
         """Server-sent events as (name, data). Once one is out there is no retry, which might sample another reply."""
         retries, has_begun = _Retries(), False
-        while True:
-            try:
-                async with self.open(request) as response:
-                    async for name, data in read_events(response.content.iter_any()):
-                        if name == b"error":
-                            raise read_error(response.status, data)
-                        has_begun = True
-                        if name == b"turn":
-                            await response.read()  # leaving before the end could mark the turn as undelivered
-                        yield name, data
-                        if name == b"turn":
-                            return
-                    raise ConnectionFailed("The stream ended before its turn.")
-            except BridgeError as error:
-                if has_begun:
-                    raise
-                await retries.wait_or_raise(error, self._retry_seconds)
+        try:
+            while True:
+                try:
+                    async with self.open(request) as response:
+                        async for name, data in read_events(response.content.iter_any()):
+                            if name == b"error":
+                                raise read_error(response.status, data)
+                            has_begun = True
+                            if name == b"turn":
+                                await response.read()  # leaving before the end could mark the turn as undelivered
+                                break
+                            yield name, data
+                        else:
+                            raise ConnectionFailed("The stream ended before its turn.")
+                    break
+                except BridgeError as error:
+                    if has_begun:
+                        raise
+                    await retries.wait_or_raise(error, self._retry_seconds)
+        except (asyncio.CancelledError, GeneratorExit):
+            await self._give_up(request)
+            raise
+        yield name, data

@@ -15,7 +15,8 @@ from msgspec import Raw, Struct
 
 from turnbridge.dialects.fields import Fields, ToolSet
 from turnbridge.history.match import History
-from turnbridge.intake import check_breadth, count_values, decode_json, without_half_pairs
+from turnbridge.intake import decode_json, without_half_pairs
+from turnbridge.json_scan import check_breadth, count_values
 from turnbridge.settings import Settings
 
 T = TypeVar("T")

@@ -88,7 +88,7 @@ class _Reader:
     ) -> None:
         self._body, self._hit, self._kind = body, hit, kind
         self._rollout, self._renderer, self._settings = rollout, renderer, settings
-        self._intake = Intake(renderer.modalities, settings)
+        self._intake = Intake(renderer.modalities, settings, body.data)
         self._intake.num_media = hit.prefix.num_media if hit else 0
         self._num_skipped = hit.prefix.num_items if hit else 0
         self._size = len(body.data) - (hit.prefix.size if hit else 0)
@@ -117,7 +117,7 @@ class _Reader:
             start, before = await self._start_after(previous, tools, system)
         else:
             start, before = History.of_setup(tools.digest), [system] if system else []
-        cost = self._size + _ITEM_COST * (len(items) + len(before))
+        cost = self._size + self._intake.cost + _ITEM_COST * (len(items) + len(before))
         messages, history, ends = await offload(cost, self._translate, dialect, tools, start, before, items)
 
         match = match_history(rollout.tree, history, await rollout.damaged_turns())

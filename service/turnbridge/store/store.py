@@ -1,9 +1,11 @@
 """A data folder: creating and listing its rollouts, and keeping the recent ones in memory."""
 
 import asyncio
+import errno
 import hmac
 import secrets
 import sqlite3
+import tempfile
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
@@ -23,12 +25,14 @@ from turnbridge.wire.rollouts import Filters, ListQuery, RolloutOptions, Rollout
 _IDLE_SECONDS = 60
 """After this long unused, a rollout has probably ended, and reading it again costs little beside the wait."""
 _MAX_GROUPS = 65536
+_WRITE_CHECK_SECONDS = 1
 
 
 class Store:
     def __init__(self, settings: Settings, model: ModelIdentity) -> None:
         self.cached_bytes = 0
         self._settings = settings
+        self._writable_until = 0.0
         self._in_use: dict[str, Rollout] = {}
         self._num_users: Counter[str] = Counter()
         self._idle: OrderedDict[str, tuple[Rollout, float]] = OrderedDict()
@@ -60,8 +64,21 @@ class Store:
     def free_bytes(self) -> int:
         return self._files.free_bytes()
 
+    def require_writable(self) -> None:
+        """Tries a write, at most once a second. A disk that failed into read-only need not say so in its flags."""
+        if time.monotonic() < self._writable_until:
+            return
+        try:
+            with tempfile.TemporaryFile(dir=self._files.folder / "rollouts", buffering=0) as probe:
+                probe.write(b"?")
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EMFILE):  # those say nothing of the disk's health
+                raise StorageFull(f"The data folder cannot be written: {error.strerror}.") from error
+        self._writable_until = time.monotonic() + _WRITE_CHECK_SECONDS
+
     def require_space(self, *, for_rollout: bool = False) -> None:
         """New rollouts are refused first, so that those under way can end."""
+        self.require_writable()
         needed = self._settings.min_free_bytes * (2 if for_rollout else 1)
         if (free := self.free_bytes()) < needed:
             what = "new rollouts" if for_rollout else "turns"
