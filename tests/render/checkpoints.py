@@ -81,6 +81,9 @@ def made(folder: Path, template: str, name: str = "", **tokenizer_config) -> str
     )
     backend.add_tokens([AddedToken(token, normalized=False) for token in dict.fromkeys(MARKUP.findall(template))])
 
+    if name == "gemma3":  # its profile names these tokens
+        backend.add_tokens([AddedToken("\n" * count, normalized=False) for count in (2, 3, 4)])
+
     config = {"model_type": "gemma3"} if name == "gemma3" else {}
     for modality, candidates in MEDIA_TOKENS.items():
         if token := next((token for token in candidates if token in special), None):

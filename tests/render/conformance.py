@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from msgspec import structs
+from transformers.models.llama4.processing_llama4 import chat_template as LLAMA4_TEMPLATE
 
 from tests.render import checkpoints
 from tests.render.chats import (
@@ -45,12 +46,17 @@ REAL = {
 }
 # Only their tokenizers and templates are fetched.
 REAL_TOKENIZERS = {"granite 4.0": "ibm-granite/granite-4.0-350m"}
+# Templates that TRL does not collect. They get made tokenizers, as its own do.
+OTHERS = {
+    "Llama 4 (transformers' template)": ("llama4", LLAMA4_TEMPLATE),
+    "Kimi K2 (stand-in template)": ("kimi", (ROOT / "scripts/cpu-engine/remote_code/kimi.jinja").read_text()),
+}
 KWARGS = [{}, {"enable_thinking": False, "thinking": False}, {"enable_thinking": True, "thinking": True}]
 COLUMNS = ["template", "profiles", "tokenizer", "system", "results", "calls", "reasoning", "tools", "media"]
 
 
 def names():
-    return list(dict.fromkeys([*checkpoints.template_names(), *REAL, *REAL_TOKENIZERS]))
+    return list(dict.fromkeys([*checkpoints.template_names(), *REAL, *REAL_TOKENIZERS, *OTHERS]))
 
 
 @cache
@@ -60,6 +66,9 @@ def scratch():
 
 @cache
 def model(name):
+    if name in OTHERS:
+        short, template = OTHERS[name]
+        return checkpoints.made(Path(scratch().name, short), template, short)
     return (REAL | REAL_TOKENIZERS).get(name) or checkpoints.for_public_template(name, Path(scratch().name))
 
 
@@ -78,6 +87,13 @@ class Subject:
 
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def as_sampled(self, reply):
+        """Kimi names the tool only in the call's id."""
+        if "kimi" not in self.renderer.profile_names:
+            return reply
+        calls = (structs.replace(each, id=f"functions.{each.name}:{at}") for at, each in enumerate(reply.calls))
+        return structs.replace(reply, calls=tuple(calls))
 
     def plays(self, *turns, kwargs=None, cut=False):
         """Bridge `tail, reply, tail, ...`. True if each tail is exact, and False if one is rightly refused."""
@@ -176,7 +192,9 @@ class Subject:
         setup = Setup(self.tools, kwargs or {})
         prompt = whole_text(self.tokenizer, setup, [user("Go on.")], ["Go on."])
         shown = [*_texts([reply]), reply.reasoning or ""]
-        whole = whole_text(self.tokenizer, setup, [user("Go on."), reply], shown, generation_prompt=False)
+        whole = whole_text(
+            self.tokenizer, setup, [user("Go on."), self.as_sampled(reply)], shown, generation_prompt=False
+        )
         if whole is None or not whole.startswith(prompt.rstrip()):
             return None
         ids = self.ids("</s>" + whole[len(prompt) if whole.startswith(prompt) else len(prompt.rstrip()) :])
@@ -298,7 +316,9 @@ def media(subject):
     for item in (IMAGE, VIDEO, AUDIO):
         turns = [[user(item, "first")], assistant("reply one"), [user(item, item, "next")]]
         if not subject.plays(*turns):
-            continue
+            turns[0] = [user("first")]  # Llama 4 puts the tools into the first message, which must then be text
+            if not subject.plays(*turns):
+                continue
         assert subject.plays(*turns, kwargs={"add_vision_id": True})
         mixed = subject.plays([user("before", item)]) & subject.plays([user(item, "between", IMAGE, item, "after")])
         subject.plays([system("rules", item), user("first")])

@@ -26,6 +26,8 @@ TEMPLATES = {
     "inkling": "inkling",
     "muse": "muse_spark",
     "minicpm5": "minicpm5",
+    "llama4-calls": "Llama 4 (transformers' template)",
+    "kimi": "Kimi K2 (stand-in template)",
 }
 TAG = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")
 CALLS = [("lookup", {"code": "alpha", "limit": 3, "exact": True}), ("weather", {"city": "Oslo"})]
@@ -49,7 +51,7 @@ class Written:
         setup = Setup(subject.tools, conformance.KWARGS[2])
         made = [call(number, name, **arguments) for number, (name, arguments) in enumerate(self.calls)]
         prompt = whole_text(subject.tokenizer, setup, [user("Go")], ["Go"])
-        messages = [user("Go"), assistant(reasoning="Hm.", calls=made)]
+        messages = [user("Go"), subject.as_sampled(assistant(reasoning="Hm.", calls=made))]
         whole = whole_text(subject.tokenizer, setup, messages, ["Go"], generation_prompt=False)
         # DeepSeek's prompt opens reasoning that its history leaves out.
         text = whole.removeprefix(prompt).removeprefix(prompt.removesuffix("<think>"))

@@ -19,7 +19,7 @@ def test_the_suite_has_every_public_template():
         assert conformance.public(name).chat_template == (TEMPLATES / f"{name}.jinja").read_text()
 
 
-def test_every_shipped_reply_format_is_proven_on_a_public_template():
+def test_every_shipped_reply_format_is_proven_on_a_template():
     rows = [conformance.row(name) for name in conformance.names()]
     for column, field in (("tools", "tool_calls"), ("reasoning", "reasoning_content")):
         proven = {name for row in rows if "proven" in row[column] for name in row["profiles"].split(", ")}

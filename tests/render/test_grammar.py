@@ -19,7 +19,7 @@ from turnbridge.render.profile import shipped_profiles
 
 FAMILIES = [
     *("qwen2_5", "qwen3_v2", "qwen3_8", "qwen3_coder", "glm5", "gptoss", "gemma4_v10", "llama3_2", "mistral_nemo"),
-    *("mistral_large_4", "deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "granite"),
+    *("mistral_large_4", "deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "granite", *conformance.OTHERS),
 ]
 PAINT = tool("paint", colour={"type": "string", "enum": ["red", "007"]}, wet={"type": "boolean"})
 REST = {"type": "function", "function": {"name": "rest", "description": "Rests."}}

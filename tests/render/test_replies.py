@@ -20,6 +20,7 @@ CALL = '<tool_call>\n{"name": "lookup", "arguments": {"code": "a"}}\n</tool_call
 FAMILIES = [
     *("qwen3", "qwen3_8", "glm5", "gptoss", "gemma4_v10", "llama3_2", "mistral_nemo", "mistral_large_4"),
     *("deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "granite 3.1", "lfm2_2_5", "inkling", "muse_spark"),
+    *conformance.OTHERS,
 ]
 
 
@@ -161,6 +162,30 @@ def test_a_type_is_found_wherever_the_schema_gives_it(parameters):
     assert calls(read(public("qwen3_coder"), text, setup=setup)) == [("f", {"value": "2"})]
 
 
+def call_with(parameters, keys, times=1):
+    setup = Setup([{"type": "function", "function": {"name": "f", "parameters": parameters}}])
+    arguments = "".join(f"<parameter={key}>\n2\n</parameter>\n" for key in keys)
+    text = f"<tool_call>\n<function=f>\n{arguments}</function>\n</tool_call>" * times
+    return parse(public("qwen3_coder"), public("qwen3_coder").encode(text), setup, cut=True)
+
+
+def test_references_may_be_recursive_and_deep():
+    """To follow every path through these would never end."""
+    levels = {str(at): {"anyOf": [{"$ref": f"#/$defs/{to}"} for to in range(at + 2)]} for at in range(60)}
+    parameters = {"properties": {"value": {"$ref": "#/$defs/0"}}, "$defs": levels | {"60": {"type": "string"}}}
+    assert calls(call_with(parameters, ["value"], times=200)) == [("f", {"value": "2"})] * 200
+
+
+def test_the_work_on_one_replys_schemas_is_bounded():
+    keys = [f"key{number}" for number in range(100)]
+    huge = {"$defs": {"any": {"enum": [str(number) for number in range(20_000)]}}}
+    named = huge | {"properties": {key: {"$ref": "#/$defs/any"} for key in keys}}
+    assert calls(call_with(named, keys[:2], times=50)) == [("f", {"key0": "2", "key1": "2"})] * 50
+    assert len(call_with(huge | {"additionalProperties": {"$ref": "#/$defs/any"}}, keys).calls) == 1
+    (error,) = call_with(named, keys).call_errors
+    assert (error.kind, "too large to check" in error.detail) == ("malformed", True)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -227,6 +252,10 @@ def test_text_streams_before_the_end():
     deltas = [parser.feed([id]) for id in bridge.encode("<think>one two</think>three four five")]
     assert [delta.reasoning_content for delta in deltas if delta.reasoning_content] == ["one", " two"]
     assert [delta.content for delta in deltas if delta.content] == ["three", " four"]
+
+
+def test_a_long_stream_adds_up():
+    assert read(public("qwen3"), "<think>" + "so, " * 400 + "</think>" + "and, " * 400).content == "and, " * 400
 
 
 def test_broken_characters_and_ids_beyond_the_vocabulary_are_survived():

@@ -311,7 +311,7 @@ def test_the_carry_survives_storage_and_does_not_grow():
     assert len(sizes) == 1
 
 
-@pytest.mark.parametrize("unit", ["word ", "<|im_end|>", "a", "你"])
+@pytest.mark.parametrize("unit", ["word ", "<|im_end|>", "a", "你", pytest.param(" " * 999 + ".", id="spaces")])
 @pytest.mark.parametrize("role", ["user", "assistant", "tool"])
 def test_text_that_cannot_fit_is_refused(unit, role):
     with pytest.raises(ContextLengthExceeded):

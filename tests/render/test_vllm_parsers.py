@@ -31,6 +31,7 @@ PARSERS = {
     "inkling": ("inkling", "inkling"),
     "muse": ("muse", "muse"),
     "minicpm5": ("minicpm5", None),
+    "kimi": ("kimi_k2", None),
 }
 ENVIRONMENT = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 

@@ -55,10 +55,9 @@ class Rewrites(Struct, frozen=True):
         """An item's range as it was before the merges, which may have changed the padding at its ends, or taken it."""
         if self.padding is None or not inside:
             return inside
-        padded = {self.padding, *(merge[2] for merge in self.merges)}
-        core = inside[inside[0] in padded : len(inside) - (inside[-1] in padded)]
-        # An image that is cut into crops starts with a sentence, and so without padding.
-        return [*[self.padding] * (core[:1] == [placeholder]), *core, self.padding]
+        if placeholder not in inside[:2]:  # an image that is cut into crops starts with a sentence
+            return [*inside[:-1], self.padding]
+        return [self.padding, *inside[inside.index(placeholder) : -1], self.padding]
 
     def merged(self, ids: list[int]) -> tuple[list[int], list[int]]:
         """The ids after the merges, and the place in them of each id that was given."""

@@ -149,17 +149,22 @@ class Vocab:
         """Refuse texts that hold more than `max_tokens`, without tokenising much more than that many."""
         if sum(map(len, texts)) <= max(CHUNK_CHARS, max_tokens * ROOMY_CHARS_PER_TOKEN):
             return
-        at_least = 0
+        at_least, count = 0, lru_cache(64)(self._least_tokens)  # the chunks of a long run of spaces are all alike
         for text in texts:
             for start in range(0, len(text), CHUNK_CHARS):
-                chunk = text[start : start + CHUNK_CHARS].replace(BREAK, "")
-                at_least += max(0, len(self.encode(chunk)) - SEAM_TOKENS)
+                at_least += count(text[start : start + CHUNK_CHARS])
                 if at_least > max_tokens:
                     raise ContextLengthExceeded(
                         f"The messages hold at least {at_least} tokens, and the model's maximum context length "
                         f"leaves room for {max(max_tokens, 0)}.",
                         "messages",
                     )
+
+    def _least_tokens(self, chunk: str) -> int:
+        if BREAK not in chunk:
+            return max(0, len(self.encode(chunk)) - SEAM_TOKENS)
+        ids = self._break_tokenizer.encode_batch_fast([chunk], add_special_tokens=False)[0].ids
+        return max(0, len(ids) - SEAM_TOKENS - 2 * len(BREAK))  # each end of the chunk may hold a part of one
 
 
 def byte_alphabet() -> dict[int, int]:

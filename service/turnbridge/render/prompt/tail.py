@@ -221,12 +221,16 @@ def _certain_texts(message: Message) -> list[str]:
 
 def _check_result_order(messages: Sequence[Message], entries: list[MessageDict], calls: Sequence[Call]) -> None:
     """Placeholders look alike, so a template that sorts results would hand each the wrong item unnoticed."""
-    places: list[int] = []
+
+    def numbered(calls: Sequence[Call]) -> dict[str, int]:
+        return {call.id: at for at, call in reversed([*enumerate(calls)])}
+
+    numbers, places = numbered(calls), list[int]()
     for message, entry in zip(messages, entries, strict=True):
         if message.role == "assistant":
-            calls, places = message.calls, []
+            numbers, places = numbered(message.calls), []
         elif message.role == "tool" and any(message.attachments):
-            places.append(next((at for at, call in enumerate(calls) if call.id == entry["tool_call_id"]), -1))
+            places.append(numbers.get(entry["tool_call_id"], -1))
             if len(places) > 1 and not 0 <= places[-2] < places[-1]:
                 raise UnsupportedContent(
                     "The model's chat template would move this result's media: send results in the calls' order.",

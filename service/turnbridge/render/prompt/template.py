@@ -1,6 +1,7 @@
 """A chat template, and messages in the form that it takes."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -76,6 +77,25 @@ class Template(Struct, frozen=True):
             return ""
 
 
+class Unanswered:
+    """A message's calls that have no result yet."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = dict(enumerate(calls))
+        self._places: dict[str | None, list[int]] = defaultdict(list)  # last first, and under None those of all
+        for at, call in reversed(self._calls.items()):
+            self._places[call.id].append(at)
+            self._places[None].append(at)
+
+    def take(self, id: str | None) -> Call | None:
+        """The first with this id. A result with no id answers the first of all."""
+        places = self._places[id or None]
+        while places:
+            if call := self._calls.pop(places.pop(), None):
+                return call
+        return None
+
+
 class MessageFormat(Struct, frozen=True):
     """How one template wants its messages."""
 
@@ -92,7 +112,7 @@ class MessageFormat(Struct, frozen=True):
 
     def entries(self, messages: Iterable[Message], open_calls: Sequence[Call] = ()) -> list[MessageDict]:
         """`open_calls` are those of the reply that the messages follow."""
-        entries, unanswered = [], list(open_calls)
+        entries, unanswered = [], Unanswered(open_calls)
         for message in messages:
             entry: MessageDict = {"role": message.role, "content": self._content(message)}
             if message.name:
@@ -101,7 +121,7 @@ class MessageFormat(Struct, frozen=True):
                 entry["reasoning_content"] = message.reasoning
             if message.calls:
                 entry["tool_calls"] = [self._call(call, message.origin) for call in message.calls]
-                unanswered = list(message.calls)
+                unanswered = Unanswered(message.calls)
             if message.role == "tool":
                 entry = self._answered(message, unanswered) | entry
             entries.append(entry)
@@ -115,12 +135,9 @@ class MessageFormat(Struct, frozen=True):
             return "\n".join(texts)  # as vLLM joins them
         return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]
 
-    def _answered(self, result: Message, unanswered: list[Call]) -> MessageDict:
-        """Take the call that a result answers off the list. A result with no id answers the first."""
-        call = next((call for call in unanswered if not result.call_id or call.id == result.call_id), None)
-        if call is None:
+    def _answered(self, result: Message, unanswered: Unanswered) -> MessageDict:
+        if (call := unanswered.take(result.call_id)) is None:
             return {"tool_call_id": self._id(result.call_id or "")}
-        unanswered.remove(call)
         return {"tool_call_id": self._id(call.id), "name": call.name}
 
     def _id(self, id: str) -> str:

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import regex
+from msgspec import Struct
 
 from turnbridge.chat import Call
 from turnbridge.render.reply.syntax import Region
@@ -19,7 +20,9 @@ JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
-MAX_SCHEMA_DEPTH = 8
+MAX_SCHEMA_STEPS = 50_000
+"""How many schemas and listed values one reply may look at. That takes some tens of milliseconds."""
+_LISTS = ("anyOf", "oneOf", "allOf", "enum", "type")
 MAX_DETAIL_CHARS = 200
 SPARE_CLOSING_TAG = regex.compile(r"</(?![^>]*(?:param|arg))[^<>]+>")
 """A closing tag that is not an argument's. A response template may leave `</function>` inside the call's text."""
@@ -29,15 +32,47 @@ class MalformedCall(Exception):
     pass
 
 
+class Allowed(Struct, frozen=True):
+    """What a tool's schema says of one argument."""
+
+    types: set[str]
+    """JSON's names. It is empty if the schema names none."""
+    strings: set[str]
+    """Those that it lists as values."""
+
+
+class Tools:
+    """The tools' schemas, as one reply needs them. Each answer is worked out once, however many calls ask for it."""
+
+    def __init__(self, tools: list[dict[str, Any]]) -> None:
+        self.schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+        self._arguments: dict[str, dict[str | None, list[Any]]] = {}
+        self._allowed: dict[tuple[str, str | None], Allowed] = {}
+        self._steps = 0
+
+    def allowed(self, name: str, key: str) -> Allowed:
+        root = self.schemas.get(name, {})
+        if name not in self._arguments:
+            self._arguments[name] = _argument_schemas(root)
+        place = key if key in self._arguments[name] else None
+        if (name, place) not in self._allowed:
+            # Thousands of arguments can each refer to the same huge schema.
+            if self._steps > MAX_SCHEMA_STEPS:
+                raise ValueError("the schemas of this reply's arguments are too large to check")
+            schemas = _alternatives(self._arguments[name][place], root)
+            self._steps += sum(len(_list(each.get(key))) for each in schemas for key in _LISTS) + len(schemas)
+            self._allowed[name, place] = _allowed(schemas)
+        return self._allowed[name, place]
+
+
 def read_calls(
     body: str,
     region: Region,
     separator: regex.Pattern[str] | None,
     captures: dict[str, str],
-    tools: list[dict[str, Any]],
+    tools: Tools,
 ) -> tuple[list[Call], list[ToolCallError]]:
     """Read all the calls between one pair of tags, or raise. `captures` are the named groups of the tags."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
     field: Any = region.field
     # In tags, `7` and `"7"` look the same, unless the format has its own way to tell them apart.
     untyped = field.content in ("xml-inline", "kv-lines") and "value_parser_by" not in field.content_args
@@ -48,7 +83,7 @@ def read_calls(
             if field.content == "xml-inline" and region.value:
                 _check_tags(text, region.value)
             parsed = field.read(text, captures)
-            calls += [_call(each, schemas, untyped) for each in (parsed if isinstance(parsed, list) else [parsed])]
+            calls += [_call(each, tools, untyped) for each in (parsed if isinstance(parsed, list) else [parsed])]
             if cut:
                 start, captures = cut.end(), captures | cut.groupdict()
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -56,7 +91,7 @@ def read_calls(
         raise MalformedCall(f"The tool call cannot be read: {detail}") from error
     if not calls:
         raise MalformedCall("The list of tool calls is empty.")
-    unknown = [call.name[:MAX_DETAIL_CHARS] for call in calls if call.name not in schemas]
+    unknown = [call.name[:MAX_DETAIL_CHARS] for call in calls if call.name not in tools.schemas]
     return calls, [ToolCallError("unknown_tool", f"There is no tool named {name!r}.") for name in unknown]
 
 
@@ -73,7 +108,7 @@ def _check_tags(body: str, argument: regex.Pattern[str]) -> None:
         raise ValueError("an argument is given twice")
 
 
-def _call(parsed: Any, schemas: dict[str, Any], untyped: bool) -> Call:
+def _call(parsed: Any, tools: Tools, untyped: bool) -> Call:
     function = parsed.get("function", parsed) if isinstance(parsed, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name.strip():
         raise ValueError("it names no tool")
@@ -84,37 +119,41 @@ def _call(parsed: Any, schemas: dict[str, Any], untyped: bool) -> Call:
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are not an object")
-    schema = schemas.get(name, {})
-    cast = {key: _cast(value, _argument_schemas(schema, key), untyped) for key, value in arguments.items()}
+    cast = {key: _cast(value, tools.allowed(name, key), untyped) for key, value in arguments.items()}
     id = parsed.get("id")
     call = Call(id if isinstance(id, str) else "", name, json.dumps(cast, ensure_ascii=False, allow_nan=False))
     (call.id + call.name + call.arguments).encode()  # JSON can spell half a surrogate pair, which nothing can store
     return call
 
 
-def _argument_schemas(root: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    """Every schema that says something about one argument."""
-    objects = _alternatives(root, root)
-    tables = [each["properties"] for each in objects if isinstance(each.get("properties"), dict)]
-    schemas = [table[key] for table in tables if key in table] or [each.get("additionalProperties") for each in objects]
-    return [alternative for schema in schemas for alternative in _alternatives(schema, root)]
+def _argument_schemas(root: dict[str, Any]) -> dict[str | None, list[Any]]:
+    """The schemas of each named argument, and under None those of any other."""
+    objects = _alternatives([root], root)
+    found: dict[str | None, list[Any]] = {None: [each.get("additionalProperties") for each in objects]}
+    for table in (each["properties"] for each in objects if isinstance(each.get("properties"), dict)):
+        for key, schema in table.items():
+            found.setdefault(key, []).append(schema)
+    return found
 
 
-def _alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
-    """A schema, and those that it combines or refers to."""
-    if not isinstance(schema, dict) or depth > MAX_SCHEMA_DEPTH:
-        return []
-    inner = [choice for key in ("anyOf", "oneOf", "allOf") for choice in _list(schema.get(key))]
-    if isinstance(reference := schema.get("$ref"), str):
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        inner.append(target)
-    return [schema, *(each for choice in inner for each in _alternatives(choice, root, depth + 1))]
+def _alternatives(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+    """These schemas, and those that they combine or refer to. Each comes once, so references may form cycles."""
+    found: dict[int, dict[str, Any]] = {}
+    waiting = list(schemas)
+    while waiting:
+        if not isinstance(schema := waiting.pop(), dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        waiting += [choice for key in ("anyOf", "oneOf", "allOf") for choice in _list(schema.get(key))]
+        if isinstance(reference := schema.get("$ref"), str):
+            target: Any = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            waiting.append(target)
+    return list(found.values())
 
 
-def _allowed(schemas: list[dict[str, Any]]) -> tuple[set[str], list[Any]]:
-    """The JSON types that the schemas allow, which is none if they do not say, and the values that they list."""
+def _allowed(schemas: list[dict[str, Any]]) -> Allowed:
     types, values = set(), []
     for schema in schemas:
         declared = schema.get("type", "string" if schema.keys() & {"pattern", "minLength", "maxLength"} else None)
@@ -122,15 +161,16 @@ def _allowed(schemas: list[dict[str, Any]]) -> tuple[set[str], list[Any]]:
         values += [schema["const"]] if "const" in schema else _list(schema.get("enum"))
         if schema.get("nullable"):
             types.add("null")
-    return types | {JSON_TYPES[type(value)] for value in values}, values
+    types |= {JSON_TYPES[type(value)] for value in values}
+    return Allowed(types, {value for value in values if isinstance(value, str)})
 
 
 def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _cast(value: Any, schemas: list[dict[str, Any]], untyped: bool) -> Any:
-    types, listed = _allowed(schemas)
+def _cast(value: Any, allowed: Allowed, untyped: bool) -> Any:
+    types, listed = allowed.types, allowed.strings
     if not isinstance(value, str):
         # A checkpoint's own response template may have guessed the type.
         return json.dumps(value, ensure_ascii=False) if untyped and types == {"string"} else value

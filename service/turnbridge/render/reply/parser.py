@@ -6,13 +6,14 @@ transformers' own parser cannot go on after a malformed call, and does not say w
 import codecs
 import sys
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import regex
 from msgspec import structs
 
 from turnbridge.chat import Call, Message, Setup
-from turnbridge.render.reply.calls import MalformedCall, read_calls
+from turnbridge.render.reply.calls import MalformedCall, Tools, read_calls
 from turnbridge.render.reply.syntax import Delimiter, Kind, Region, ReplySyntax
 from turnbridge.render.types import Reply, Tail
 from turnbridge.render.vocab import Vocab
@@ -20,6 +21,8 @@ from turnbridge.wire.tokens import ToolCallError, TurnDelta
 
 MAX_TAGS_IN_VALUE = 16
 """How many closing tags one argument may hold. Each has the argument read again, and a model can repeat one forever."""
+MAX_PIECES = 256
+"""A streamed text is joined after this many, since each piece is an object of some 60 bytes."""
 
 
 class ReplyParser:
@@ -170,8 +173,11 @@ class TextBuffer:
 
     def take(self) -> str:
         """What has been settled since the last time."""
-        start, self._taken = self._taken, len(self._pieces)
-        return "".join(self._pieces[start:])
+        fresh = "".join(self._pieces[self._taken :])
+        if len(self._pieces) > MAX_PIECES:
+            self._pieces = [self.text]
+        self._taken = len(self._pieces)
+        return fresh
 
     @property
     def text(self) -> str:
@@ -203,9 +209,16 @@ class Scanner:
         if in_reasoning:
             self._at_markup()
 
+    @cached_property
+    def _schemas(self) -> Tools:
+        return Tools(self._tools)
+
     def feed(self, text: str) -> TurnDelta:
         if text:
-            self._text += text
+            # CPython extends a string in place, without a copy, only while a local variable alone holds it.
+            whole, self._text = self._text, ""
+            whole += text
+            self._text = whole
             self._scan(final=False)
         return self._take()
 
@@ -320,7 +333,7 @@ class Scanner:
         captures = {name: text for group in groups for name, text in group.items() if text is not None}
         try:
             calls, errors = read_calls(
-                self._slice(opening.end(), start), self.region, self._syntax.call_separator, captures, self._tools
+                self._slice(opening.end(), start), self.region, self._syntax.call_separator, captures, self._schemas
             )
         except MalformedCall as error:
             self._keep_as_text(opening.start(), end, str(error))
