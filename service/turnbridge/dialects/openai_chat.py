@@ -23,6 +23,7 @@ from turnbridge.dialects.openai_common import IGNORED, REFUSED, Format, OpenAIRe
 from turnbridge.errors import BridgeError
 from turnbridge.intake import Intake, decode_json
 from turnbridge.render import Renderer
+from turnbridge.speech.chat import AudioOptions, asked_speech, reply_audio, resent_message
 from turnbridge.turn.plan import Prompt
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.events import KEEPALIVE, event
@@ -33,8 +34,6 @@ from turnbridge.wire.tokens import TopLogprobs, Turn, TurnDelta, Usage, WeightVe
 
 _IGNORED = IGNORED | {"prediction", "verbosity", "length_penalty", "truncation_side", "routed_experts_prompt_start"}
 _REFUSED = REFUSED | {
-    "audio": Unsupported("vLLM returns text only"),
-    "modalities": Unsupported("vLLM returns text only", (["text"],)),
     "functions": Unsupported("send tools"),
     "function_call": Unsupported("send tool_choice"),
     "web_search_options": Unsupported("there are no hosted tools"),
@@ -78,6 +77,8 @@ class ChatRequest(OpenAIRequest, frozen=True, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | _Choice = "auto"
     response_format: Format | None = None
     reasoning_effort: str | None = None
+    modalities: tuple[str, ...] = ()
+    audio: AudioOptions | None = None
     documents: list[dict[str, str]] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -113,13 +114,17 @@ class Chat(Dialect):
             effort=sent.reasoning_effort,
             continues=sent.continue_final_message,
             top_logprobs=sent.top_logprobs,
+            speech=asked_speech(sent.modalities, sent.audio, self.rollout.options)
+            if sent.modalities or sent.audio
+            else None,
         )
 
     def tools(self, sent: Raw, origin: str) -> list[Tool]:
         return [_plain(tool) for tool in decode_json(sent, list[Tool], self.settings, origin)]
 
     def messages(self, item: Raw, origin: str, intake: Intake) -> Iterator[Message]:
-        yield intake.message(decode_json(item, ChatMessage, self.settings, origin), origin)
+        sent = decode_json(item, ChatMessage, self.settings, origin)
+        yield resent_message(sent, origin, intake, self.rollout) if sent.audio else intake.message(sent, origin)
 
     def reply_writer(self, tools: ToolSet) -> "ChatWriter":
         return ChatWriter(structs.replace(self.sent, tools=NO_TOOLS), self.renderer)
@@ -158,8 +163,9 @@ class ChatWriter:
             tokens: dict[str, Any] = {"logprobs": None}
             if self._sent.logprobs or self._sent.return_token_ids:
                 tokens |= self._token_fields(turn.token_ids.tolist(), turn.logprobs.tolist(), turn.top_logprobs)
+            body = msgspec.to_builtins(message) | audio if (audio := self._audio(turn)) else message
             yield b"," if index else head
-            yield to_json({"index": index, "message": message} | tokens | self._ending(turn))
+            yield to_json({"index": index, "message": body} | tokens | self._ending(turn))
         yield rest
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
@@ -181,6 +187,8 @@ class ChatWriter:
         for index, turn in enumerate(turns):
             for number, call in enumerate(turn.message.tool_calls or ()):
                 chunks.append(self._chunk(index, {"tool_calls": [{"index": number} | msgspec.to_builtins(call)]}))
+            if audio := self._audio(turn):
+                chunks.append(self._chunk(index, audio))
             last = {"content": ""} if turn.message.content == "" else {}
             chunks.append(self._chunk(index, last, **self._ending(turn)))
         if self._sent.stream_options.include_usage:
@@ -196,6 +204,12 @@ class ChatWriter:
     def _chunk(self, index: int, delta: dict[str, Any], **fields: Any) -> dict[str, Any]:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | fields
         return self._head | {"choices": [choice]}
+
+    def _audio(self, turn: Turn) -> dict[str, Any]:
+        """A reply that only the rollout had spoken is stored with its speech, and sent without."""
+        if turn.speech and "audio" in self._sent.modalities:
+            return {"audio": reply_audio(turn.speech, turn.message.content, self._sent.audio)}
+        return {}
 
     def _ending(self, turn: Turn) -> dict[str, Any]:
         ending: dict[str, Any] = {"finish_reason": turn.finish_reason, "stop_reason": turn.stop_reason}

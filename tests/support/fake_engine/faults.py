@@ -21,7 +21,10 @@ class Status(_Fault):
 
 
 class Abort(_Fault):
-    """Finish with `finish_reason: "abort"`. A reply that ends sooner is left alone."""
+    """Finish with `finish_reason: "abort"`. A reply that ends sooner is left alone.
+
+    With `after` at the length of a spoken reply, the talker is aborted once the text is whole.
+    """
 
     after: int = 0
 

@@ -9,6 +9,7 @@ from tests.support.fake_engine.faults import Abort, Drop, Hold, Mutate, Refusal,
 from tests.support.fake_engine.prompts import Prompt, Seen
 from tests.support.fake_engine.replies import ReplyWriter, event
 from tests.support.fake_engine.sampler import Params
+from tests.support.fake_engine.speech import read_speech, speak
 
 
 class Exchange(msgspec.Struct):
@@ -25,6 +26,7 @@ class Exchange(msgspec.Struct):
     weights: list[str] = []  # the weights that really sampled each: a LoRA's, or else the model's
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    speech: dict | None = None
     status: int | None = None  # an error's code even inside a stream; None while running, or if the connection broke
     client_left: bool = False
 
@@ -51,6 +53,7 @@ class Generation:
         self._engine, self._options, self._request, self._exchange = engine, engine.options, request, exchange
         self._stream = None
         self._fault = None
+        self._speech = None
 
     async def respond(self):
         try:
@@ -118,6 +121,8 @@ class Generation:
         server = engine.server_of(self._request) if options.api_servers > 1 else 0
         prompt = Prompt(engine.checkpoint, options, engine.caches[exchange.rank, server], exchange.request)
         exchange.prompt, exchange.media = prompt.token_ids, prompt.media
+        if options.speaks and exchange.request.get("speech") is not None:
+            self._speech = read_speech(exchange.request, prompt.token_ids, engine.checkpoint)
         return params, prompt
 
     async def _enter_core(self, params, prompt):
@@ -147,6 +152,8 @@ class Generation:
                 if not exchange.client_left:
                     sampler.suspend(prompt, exchange.completion, reply, delivered=False)
                 raise
+            if self._speech:  # it is never resumed
+                return await self._finish(writer)
             if exchange.finish_reason == "abort" or (exchange.finish_reason, params.max_tokens) == ("length", 1):
                 sampler.suspend(prompt, exchange.completion, reply, delivered=True)
             return await self._finish(writer)
@@ -178,6 +185,10 @@ class Generation:
             if streaming and end < total:
                 await self._stream.write(event(writer.next_chunk()))
         exchange.finish_reason, exchange.stop_reason = completion.finish_reason, completion.stop_reason
+        if self._speech and isinstance(self._fault, Abort) and self._fault.after == total:
+            exchange.finish_reason = "abort"
+        elif self._speech:
+            exchange.speech = speak(self._speech, exchange.completion)
 
     async def _strike(self, run):
         match self._fault:

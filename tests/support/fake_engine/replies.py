@@ -36,6 +36,7 @@ class ReplyWriter:
             **self._prompt_fields(),
             "output_mode": "tokens",
             "choices": [self._choice(0)],
+            **self._speech(),
         }
 
     def next_chunk(self):
@@ -43,10 +44,13 @@ class ReplyWriter:
         choice = self._choice(self._num_streamed or 0)
         self._num_streamed = len(self._exchange.completion)
         head = {"request_id": self._request_id, "usage": None}
-        return {**head, **prompt_fields, "output_mode": "tokens", "choices": [choice]}
+        return {**head, **prompt_fields, "output_mode": "tokens", "choices": [choice], **self._speech()}
 
     def usage_chunk(self):
         return {"request_id": self._request_id, "usage": self._usage(), "output_mode": "tokens", "choices": []}
+
+    def _speech(self):
+        return {"speech": self._exchange.speech} if self._exchange.speech else {}
 
     def _usage(self):
         prompt, completion = len(self._exchange.prompt), len(self._exchange.completion)

@@ -9,6 +9,7 @@ from aiohttp import web
 from tests.support.fake_engine.faults import JsonFault, Refusal
 from tests.support.fake_engine.generation import Exchange, Generation, json_response
 from tests.support.fake_engine.options import Options
+from tests.support.fake_engine.speech import TALKER
 
 WEIGHT_ROUTES = {"/pause", "/resume", "/is_paused", "/weight_info", "/update_weight_version", "/collective_rpc"}
 
@@ -24,6 +25,7 @@ class Routes:
             "/health": self._health,
             "/version": self._version,
             "/v1/models": self._models,
+            "/inference/v1/talker": self._talker,
             "/metrics": self._metrics,
             "/is_paused": self._is_paused,
             "/weight_info": self._weight_info,
@@ -90,6 +92,9 @@ class Routes:
             for card, parent, length in cards
         ]
         return json_response({"object": "list", "data": data})
+
+    async def _talker(self, request):
+        return json_response(TALKER) if self._engine.options.speaks else json_response({"detail": "Not Found"}, 404)
 
     async def _tokenize(self, request):
         body = await request.json()
