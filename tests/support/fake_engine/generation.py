@@ -182,7 +182,7 @@ class Generation:
                 end - done
             )
             self._engine.num_sampled[exchange.rank] += end - done
-            if streaming and end < total:
+            if streaming and end < total and writer.is_chunk_due():
                 await self._stream.write(event(writer.next_chunk()))
         exchange.finish_reason, exchange.stop_reason = completion.finish_reason, completion.stop_reason
         if self._speech and isinstance(self._fault, Abort) and self._fault.after == total:

@@ -39,6 +39,11 @@ class ReplyWriter:
             **self._speech(),
         }
 
+    def is_chunk_due(self):
+        """The first token goes out at once, and later ones wait until there are `stream_interval` of them."""
+        sent = self._num_streamed
+        return sent is None or len(self._exchange.completion) - sent >= (self._params.stream_interval or 1)
+
     def next_chunk(self):
         prompt_fields = self._prompt_fields() if self._num_streamed is None else {}
         choice = self._choice(self._num_streamed or 0)

@@ -30,6 +30,7 @@ class Params(msgspec.Struct):
     routed_experts_prompt_start: int = 0
     logit_bias: dict | None = None
     structured_outputs: dict | None = None
+    stream_interval: int | None = None
 
     def __post_init__(self):
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -42,6 +43,8 @@ class Params(msgspec.Struct):
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             limit = f"max_tokens={self.max_tokens}"
             raise Refusal(f"min_tokens must be less than or equal to {limit}, got {self.min_tokens}.")
+        if self.stream_interval is not None and self.stream_interval < 1:
+            raise Refusal(f"stream_interval must be at least 1, got {self.stream_interval}.", param="stream_interval")
         if "" in self.stop:
             raise Refusal("stop cannot contain an empty string.")
 
