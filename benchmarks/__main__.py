@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks import arena, bounds, compare, profiles
+from benchmarks import arena, bounds, compare, inputs, profiles
 from benchmarks.flat import flat
 from benchmarks.paths import paths, store
 from benchmarks.plot import plot
@@ -33,21 +33,25 @@ PROFILED = {
     "screens": ["native", "chat"],
     "single": ["native"],
     "last-three": ["chat"],
+    "streamed": ["chat"],
 }
 
 
-def _compare(args):
-    workloads = {name: WORKLOADS[name] for name in args.workload}
+def _compare(args, peer=compare.VERIFIERS):
+    workloads = {name: WORKLOADS[name] for name in args.workload if name in peer.workloads}
     if args.rollouts:
         workloads = {name: workload.but(num_rollouts=args.rollouts) for name, workload in workloads.items()}
     if args.profile:
         args.profile.mkdir(parents=True, exist_ok=True)
-    runs = uvloop.run(compare.compare(workloads, args.side, profile_folder=args.profile, say=_say))
-    plot(runs, args.output / PLOT)
-    _say(f"the plot is {args.output / PLOT}")
-    if args.write_docs:
-        shutil.copy(args.output / PLOT, PAGE.with_name(PLOT))
-    yield from compare.tables(runs)
+    options = {"peer": peer, "num_runs": args.runs, "profile_folder": args.profile, "say": _say}
+    if not (runs := uvloop.run(compare.compare(workloads, args.side, **options))):
+        raise Invalid(f"none of these workloads and sides can be played against {peer.name}")
+    if peer is compare.VERIFIERS:
+        plot(compare.medians(runs), args.output / PLOT)
+        _say(f"the plot is {args.output / PLOT}")
+        if args.write_docs:
+            shutil.copy(args.output / PLOT, PAGE.with_name(PLOT))
+    yield from compare.tables(runs, peer)
     for name, by_side in runs.items() if args.profile else ():
         for side in by_side:
             yield from profiles.summarise(args.profile / f"{name}-{side}.folded")
@@ -66,6 +70,7 @@ def _bounds(args):
 
 PARTS = {
     "compare": _compare,
+    "gateway": lambda args: _compare(args, compare.AGENTCORE),
     "stages": _stages,
     "flat": lambda _: uvloop.run(flat()),
     "waiting": lambda _: uvloop.run(waiting()),
@@ -96,7 +101,10 @@ def _arguments():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")
     parser.add_argument("--output", type=Path, default=ROOT / "build/benchmarks", help="the folder for the results")
     parser.add_argument("--write-docs", action="store_true", help="rewrite the figures in docs/performance.md")
-    group = parser.add_argument_group("for compare")
+    parser.add_argument("--runs", type=int, default=1, metavar="N", help="report medians of N comparisons with a peer")
+    group = parser.add_argument_group("for compare and gateway")
+    group.add_argument("--text", default="code", help=f"{', '.join(inputs.TEXTS)}, or a file or folder of UTF-8")
+    group.add_argument("--pictures", default="noise", help=f"{', '.join(inputs.PICTURES)}, or a folder of PNG and JPEG")
     group.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     group.add_argument("--side", nargs="+", choices=compare.SIDES, default=list(compare.SIDES))
     group.add_argument("--rollouts", type=int, help="play this many rollouts of each workload")
@@ -107,6 +115,8 @@ def _arguments():
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
     options = [*group._group_actions, *loads._group_actions]
     if args.write_docs and any(getattr(args, one.dest) != one.default for one in options):
         parser.error("--write-docs takes whole parts on their defaults, without a profiler")
@@ -117,6 +127,11 @@ def main():
     args, failures = _arguments(), []
     args.output.mkdir(parents=True, exist_ok=True)
     raise_file_limit()
+    for variable, value, names in [
+        (inputs.TEXT_VARIABLE, args.text, inputs.TEXTS),
+        (inputs.PICTURES_VARIABLE, args.pictures, inputs.PICTURES),
+    ]:
+        os.environ[variable] = value if value in names else str(Path(value).resolve())
     print(hardware := _hardware())
     for part in args.parts or PARTS:
         started = time.monotonic()

@@ -1,27 +1,54 @@
-"""turnbridge against the peer: the same rollouts on the same fake engine, each side in a fresh process."""
+"""turnbridge against a peer: the same rollouts on the same fake engine, each side in a fresh process."""
 
+import collections
+import itertools
 import math
+import statistics
 import time
 from contextlib import nullcontext
 
 import msgspec
 import numpy as np
 
-from benchmarks import servers
+from benchmarks import inputs, servers
 from benchmarks.engine import fake_engine
 from benchmarks.processes import Invalid, require
 from benchmarks.profiles import profiled
 from benchmarks.report import Table, ms, size, verdict
-from benchmarks.workloads import Player
+from benchmarks.workloads import WORKLOADS, Player
 from tests.support.service import QWEN
 
-SIDES = ("peer", "native", "chat")
-# How many times less CPU than the peer: the target, and the goal beyond it.
-CPU_TARGETS = {"tools": (6, 10), "long": (8, 15), "screens": (12, 20), "single": (2, 4)}
-CPU_EXCEPTIONS = {("screens", "chat"): 7}
+SIDES = ("peer", "native", "chat", "messages", "responses")
 MEMORY_TARGET = 5
 ENGINE_BYTES_TARGETS = {"screens": 10}
 _LATENCY_TURNS = 96
+_STREAMED_LATENCY_TURNS = 1  # each takes seconds
+
+
+class Peer(msgspec.Struct, frozen=True):
+    name: str
+    engine_options: dict
+    # How many times less CPU turnbridge must use, and the goal beyond that: by workload, or by workload and side.
+    targets: dict
+    workloads: tuple[str, ...]
+
+
+VERIFIERS = Peer(
+    "verifiers",
+    {"shape": "prime-rl"},
+    {
+        "tools": (7, 10),
+        "long": (10, 15),
+        "screens": (13, 20),
+        ("screens", "chat"): (9, 20),
+        "single": (3, 4),
+        "last-three": (5, 10),
+        "streamed": (2, 4),
+    },
+    tuple(WORKLOADS),
+)
+# It takes only text, and keeps no routing.
+AGENTCORE = Peer("agentcore", {"routing": None}, {"tools": (5, None)}, ("tools", "long", "single"))
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -37,21 +64,24 @@ class Load(msgspec.Struct, frozen=True):
 class Run(msgspec.Struct, frozen=True):
     load: Load
     samples: list[list[servers.Digest]]  # by rollout
-    added: list[float]  # for each turn played alone, the seconds beyond the engine's
-    cpu_by_turn: list[float]
+    added: list[float] = []  # for each turn played alone, the seconds beyond the engine's
+    cpu_by_turn: list[float] = []
     # turnbridge only, in bytes per rollout.
     stored: float | None = None
     exported: dict[str, int] = {}
 
 
-async def measure(engine, workload, side, *, latency_turns=_LATENCY_TURNS, profile=None):
-    async with (servers.peer if side == "peer" else servers.turnbridge)(engine) as server:
+async def measure(engine, workload, side, *, peer=VERIFIERS, latency_turns=_LATENCY_TURNS, profile=None):
+    """With no `latency_turns`, only the load is played."""
+    async with servers.peer(peer.name, engine) if side == "peer" else servers.turnbridge(engine) as server:
         await engine.post("/reset_mm_cache")
-        player = Player(server, engine, "chat" if side == "peer" else side)
+        player = Player(server, engine, "chat" if side == "peer" else side, stream=bool(workload.token_delay))
         await player.warm_up(workload)
         with profiled(server.meter.pid, profile) if profile else nullcontext():
-            rollouts, load = await _under_load(player, workload)
+            rollouts, load = await _under_load(player, workload, has_routing=peer is not AGENTCORE)
         samples = [await _checked_samples(server, rollout, workload) for rollout in rollouts]
+        if not latency_turns:
+            return Run(load, samples)
         exported = await _export_sizes(server, rollouts[0]) if workload.keep_images and side != "peer" else {}
         stored = server.stored_bytes() if exported else None
         alone = workload.but(num_rollouts=math.ceil(latency_turns / workload.num_turns))
@@ -63,7 +93,7 @@ async def measure(engine, workload, side, *, latency_turns=_LATENCY_TURNS, profi
         return Run(load, samples, added, cpu_by_turn, stored, exported)
 
 
-async def _under_load(player, workload):
+async def _under_load(player, workload, has_routing):
     server, num_turns = player.server, workload.num_rollouts * workload.num_turns
     await player.engine.take_traffic()
     resident = server.meter.resident()
@@ -73,7 +103,7 @@ async def _under_load(player, workload):
     await server.settle()
     traffic, after = await player.engine.take_traffic(), server.meter.resident()
     require("engine requests", traffic.num_requests, num_turns)
-    if not workload.keep_images:
+    if has_routing and not workload.keep_images:  # the engine can tell only by the routing that is asked for
         require("bridged turns", traffic.num_bridged, num_turns - workload.num_rollouts)
     load = Load(cpu / num_turns, num_turns / seconds, traffic.num_bytes / num_turns, after - resident, after)
     return [harness.rollout for harness in harnesses], load
@@ -101,21 +131,41 @@ async def _one_at_a_time(player, workload):
     return added.tolist(), np.median(np.diff(cpu).reshape(-1, workload.num_turns), axis=0).tolist()
 
 
-async def compare(workloads, sides, *, profile_folder=None, say=print):
-    """The runs by workload and side."""
-    runs = {}
-    async with fake_engine(QWEN, shape="prime-rl") as engine:
-        for name, workload in workloads.items():
-            runs[name] = {}
-            for side in sides:
-                if side == "native" and workload.keep_images:
-                    continue  # only a whole-history dialect can edit the history
+def _sides_of(workload):
+    if workload.token_delay:
+        return "peer", "chat", "messages", "responses"
+    # Only a whole-history dialect can edit the history.
+    return ("peer", "chat") if workload.keep_images else ("peer", "native", "chat")
+
+
+async def compare(workloads, sides, *, peer=VERIFIERS, num_runs=1, profile_folder=None, say=print):
+    """A list of runs for each workload and side. The order of the sides is reversed in every other run.
+
+    Only the first run has latencies and export sizes.
+    """
+    runs = {name: collections.defaultdict(list) for name in workloads}
+    inputs.corpus()  # a bad one is reported here, and not by the engine's process
+    async with fake_engine(QWEN, **peer.engine_options) as engine:
+        for number, (name, workload) in itertools.product(range(num_runs), workloads.items()):
+            latency_turns = 0 if number else _STREAMED_LATENCY_TURNS if workload.token_delay else _LATENCY_TURNS
+            for side in [side for side in _sides_of(workload) if side in sides][:: -1 if number % 2 else 1]:
                 profile = profile_folder and profile_folder / f"{name}-{side}.folded"
-                runs[name][side] = run = await measure(engine, workload, side, profile=profile)
-                say(f"{name}, {side}: {ms(run.load.cpu)} of CPU a turn")
-            if not workload.keep_images:
-                require_same_samples(runs[name])
-    return runs
+                run = await measure(engine, workload, side, peer=peer, latency_turns=latency_turns, profile=profile)
+                runs[name][side].append(run)
+                say(f"run {number + 1}, {name}, {side}: {ms(run.load.cpu)} of CPU a turn")
+            if runs[name] and not workload.keep_images:
+                require_same_samples({side: each[-1] for side, each in runs[name].items()})
+    return {name: dict(by_side) for name, by_side in runs.items() if by_side}
+
+
+def medians(runs):
+    """Each side's first run, with the median of all its runs' loads."""
+
+    def median(each):
+        loads = (msgspec.structs.astuple(run.load) for run in each)
+        return msgspec.structs.replace(each[0], load=Load(*map(statistics.median, zip(*loads, strict=True))))
+
+    return {name: {side: median(each) for side, each in by_side.items()} for name, by_side in runs.items()}
 
 
 def require_same_samples(by_side):
@@ -125,15 +175,15 @@ def require_same_samples(by_side):
             raise Invalid(f"the samples of {side} differ from those of {first}")
 
 
-def tables(runs):
-    flat = [(name, side, run) for name, by_side in runs.items() for side, run in by_side.items()]
+def tables(runs, peer=VERIFIERS):
+    flat = [(name, side, run) for name, by_side in medians(runs).items() for side, run in by_side.items()]
     columns = ["workload", "server", "CPU a turn", "turns a second", "added p50", "added p99"]
     columns += ["memory gained", "resident", "to the engine, a turn"]
-    yield Table("costs", "Costs", columns, [_costs(*entry) for entry in flat])
-    pairs = [(name, side, run.load, runs[name]["peer"].load) for name, side, run in flat if "peer" in runs[name]]
-    if rows := [_ratios(*pair) for pair in pairs if pair[0] in CPU_TARGETS and pair[1] != "peer"]:
-        columns = ["workload", "route", "CPU", "target", "goal", "memory gained", "target", "engine bytes", "target"]
-        yield Table("ratios", "How many times less than the peer", columns, rows)
+    yield Table(f"{peer.name}-costs", "Costs", columns, [_costs(*entry) for entry in flat])
+    ours = [(name, side) for name, side, _ in flat if side != "peer" and "peer" in runs[name]]
+    if rows := [_ratios(peer, name, side, runs[name]) for name, side in ours]:
+        columns = ["workload", "route", "CPU", "runs", "must", "goal", "memory gained", "must", "engine bytes", "must"]
+        yield Table(f"{peer.name}-ratios", f"How many times less than {peer.name}", columns, rows)
     if rows := [[name, size(run.stored), *map(size, run.exported.values())] for name, _, run in flat if run.exported]:
         columns = ["workload", "stored", "export", "export with `media=table`"]
         yield Table("forks", "Bytes for one rollout that forks at every step", columns, rows)
@@ -145,16 +195,21 @@ def _costs(name, side, run):
     return [name, side, ms(load.cpu), f"{load.turns_per_second:.0f}", *latencies, *sizes]
 
 
-def _ratios(name, side, ours, theirs):
-    def against(ratio, *targets):
+def _ratios(peer, name, side, by_side):
+    """Each is the median of the runs' own ratios."""
+
+    def ratios(field, least=0):
+        pairs = zip(by_side["peer"], by_side[side], strict=True)
+        return [getattr(theirs.load, field) / max(getattr(ours.load, field), least) for theirs, ours in pairs]
+
+    def against(each, *targets):
+        ratio = statistics.median(each)
         return [f"{ratio:.1f}x", *(f"{target}x {verdict(ratio >= target)}" if target else "" for target in targets)]
 
-    target, goal = CPU_TARGETS[name]
+    cpu, *verdicts = against(ratios("cpu"), *peer.targets.get((name, side), peer.targets.get(name, (None, None))))
     return [
-        name,
-        side,
-        *against(theirs.cpu / ours.cpu, CPU_EXCEPTIONS.get((name, side), target), goal),
+        *(name, side, cpu, ", ".join(f"{ratio:.1f}" for ratio in ratios("cpu")), *verdicts),
         # Under a megabyte, a gain is the allocator's noise.
-        *against(theirs.memory_gain / max(ours.memory_gain, 1e6), MEMORY_TARGET),
-        *against(theirs.engine_bytes / ours.engine_bytes, ENGINE_BYTES_TARGETS.get(name)),
+        *against(ratios("memory_gain", 1e6), MEMORY_TARGET if peer is VERIFIERS and name != "streamed" else None),
+        *against(ratios("engine_bytes"), ENGINE_BYTES_TARGETS.get(name)),
     ]

@@ -56,9 +56,7 @@ async def _turns(player, brief):
     # Tokens come one by one, as from an engine. Without a delay, many would be read at a time.
     streaming = Player(player.server, player.engine, player.dialect, stream=True, first_step=player.next_step + 5000)
     await streaming.play(brief.but(num_turns=2, num_rollouts=1))
-    await player.engine.configure(token_delay=0.001)
-    costs = await _tenfold(streaming, brief.but(num_turns=1), "reply_tokens")
-    await player.engine.configure(token_delay=0)
+    costs = await _tenfold(streaming, brief.but(num_turns=1, token_delay=0.001), "reply_tokens")
     yield _row(f"{name}, streamed", "reply of 150 or 1,500 tokens", *costs)
 
 

@@ -36,9 +36,9 @@ def new_session():
 
 
 @contextmanager
-def child(command):
+def child(command, variables=None):
     """Runs a server that prints its URL once it listens. Yields the URL and the process id."""
-    env = os.environ | {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}
+    env = os.environ | {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"} | (variables or {})
     with subprocess.Popen([*map(str, command)], cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
             if not (url := process.stdout.readline().strip()):

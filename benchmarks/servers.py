@@ -1,4 +1,4 @@
-"""turnbridge and the peer behind one interface: open rollouts, and say what they hold."""
+"""turnbridge and its peers behind one interface: open rollouts, and say what they hold."""
 
 import hashlib
 import subprocess
@@ -17,7 +17,9 @@ from tests.support.service import service_process
 
 SAMPLING = {"temperature": 1.0, "max_tokens": 4096}
 MSGPACK = {"Accept": "application/msgpack"}
-_PEER = Path(__file__).parent / "peer"
+_PEERS = Path(__file__).parent / "peers"
+# The peers need nothing but the model's folder and the engine.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
 class Rollout(msgspec.Struct, frozen=True):
@@ -32,7 +34,7 @@ class Digest(msgspec.Struct, frozen=True):
     num_tokens: int
     token_ids: str
     logprobs: str
-    routing: str
+    routing: str | None
 
 
 class Held(msgspec.Struct, frozen=True):
@@ -89,8 +91,9 @@ def _digest(sample):
     token_ids, logprobs = (
         np.frombuffer(sample[key]["data"], sample[key]["dtype"]) for key in ("token_ids", "logprobs")
     )
-    arrays = token_ids.astype(np.int32), logprobs.astype(np.float32), sample["routed_experts"]["data"]
-    return Digest(len(token_ids), *(hashlib.sha256(array).hexdigest() for array in arrays))
+    arrays, routing = (token_ids.astype(np.int32), logprobs.astype(np.float32)), sample.get("routed_experts")
+    hashes = (hashlib.sha256(array).hexdigest() for array in arrays)
+    return Digest(len(token_ids), *hashes, routing and hashlib.sha256(routing["data"]).hexdigest())
 
 
 class Peer(Server):
@@ -102,6 +105,8 @@ class Peer(Server):
     async def held(self, rollout):
         return await self.call("GET", f"/rollout?key={rollout.id}", type=Held)
 
+
+class Verifiers(Peer):
     async def settle(self):
         """The `malloc_trim` that the peer's own rollout loop makes now and then."""
         await self.send("POST", "/trim")
@@ -132,15 +137,16 @@ async def turnbridge(engine):
 
 
 @asynccontextmanager
-async def peer(engine):
-    with child([_peer_python(), _PEER / "server.py", engine.model, engine.url]) as (url, pid):
+async def peer(name, engine):
+    """`name` is a folder of benchmarks/peers."""
+    with child([_peer_python(name), _PEERS / name / "server.py", engine.model, engine.url], _OFFLINE) as (url, pid):
         async with new_session() as http:
-            yield Peer(url, pid, http)
+            yield (Verifiers if name == "verifiers" else Peer)(url, pid, http)
 
 
-def _peer_python():
+def _peer_python(name):
     """The peer's own environment, installed on first use and whenever its pins change."""
-    folder, pins = CACHE / "peer", _PEER / "pins.txt"
+    folder, pins = CACHE / "peers" / name, _PEERS / name / "pins.txt"
     python, installed = folder / "bin/python", folder / "installed.txt"
     if not (python.exists() and installed.exists() and installed.read_text() == pins.read_text()):
         uv = [sys.executable, "-m", "uv", "--quiet"]

@@ -20,6 +20,7 @@ class Workload(msgspec.Struct, frozen=True):
     media_bytes: int = 300_000
     keep_images: int | None = None
     has_tools: bool = True
+    token_delay: float = 0  # the seconds that the engine takes over each token
 
     def but(self, **changes):
         return msgspec.structs.replace(self, **changes)
@@ -51,6 +52,7 @@ WORKLOADS = {
     "screens": Workload(num_turns=24, num_rollouts=8, modality="image"),
     "single": Workload(num_turns=1, num_rollouts=256, reply_tokens=1500, has_tools=False),
     "last-three": Workload(num_turns=50, num_rollouts=2, modality="image", keep_images=3),
+    "streamed": Workload(num_turns=1, num_rollouts=16, reply_tokens=1500, has_tools=False, token_delay=0.002),
 }
 
 
@@ -71,7 +73,7 @@ class Player:
 
         `on_turn` is called with each turn's seconds.
         """
-        await self.engine.configure(reply_tokens=workload.reply_tokens)
+        await self.engine.configure(reply_tokens=workload.reply_tokens, token_delay=workload.token_delay)
         harnesses = harnesses or await self.open(workload)
         first, self.next_step = self.next_step, self.next_step + len(harnesses) * workload.num_turns
         waiting = zip(harnesses, range(first, self.next_step, workload.num_turns), strict=True)
@@ -96,4 +98,4 @@ class Player:
 
     async def warm_up(self, workload):
         num_turns = min(workload.num_turns, 4)
-        await self.play(workload.but(num_turns=num_turns, num_rollouts=32 // num_turns))
+        await self.play(workload.but(num_turns=num_turns, num_rollouts=32 // num_turns, token_delay=0))

@@ -57,10 +57,15 @@ async def test_a_comparison_counts_and_reports(tmp_path):
         return msgspec.structs.replace(run, load=msgspec.structs.replace(run.load, **load))
 
     ours = with_load(cpu=0.005, memory_gain=10e6, engine_bytes=1)
-    runs = {"screens": {"peer": with_load(cpu=0.05, memory_gain=40e6, engine_bytes=11), "native": ours, "chat": ours}}
-    native, chat = next(table.rows for table in compare.tables(runs) if table.name == "ratios")
-    assert native[2:] == ["10.0x", "12x **missed**", "20x **missed**", "4.0x", "5x **missed**", "11.0x", "10x met"]
-    assert chat[3] == "7x met"
+    theirs = [with_load(cpu=cpu, memory_gain=40e6, engine_bytes=11) for cpu in (0.2, 0.05, 0.02)]
+    slower = with_load(cpu=0.02, memory_gain=10e6, engine_bytes=1)
+    runs = {"screens": {"peer": theirs, "native": [slower, ours, ours], "chat": [slower, ours, ours]}}
+    native, chat = next(table.rows for table in compare.tables(runs) if table.name == "verifiers-ratios")
+    assert native[2:6] == ["10.0x", "10.0, 10.0, 4.0", "13x **missed**", "20x **missed**"]
+    assert native[6:] == ["4.0x", "5x **missed**", "11.0x", "10x met"]
+    assert chat[4] == "9x met"
+    runs = compare.medians(runs)
+    assert runs["screens"]["peer"].load.cpu == 0.05
     plot(runs, tmp_path / "plot.png")
     assert Image.open(tmp_path / "plot.png").format == "PNG"
 
@@ -94,6 +99,7 @@ def test_the_interval_is_students():
 def test_the_manual_has_a_place_for_every_table():
     source = "".join(file.read_text() for file in PAGE.parent.with_name("benchmarks").glob("*.py"))
     names = set(re.findall(r'Table\(\s*"(\w+)"', source)) - {"profile"}
-    assert {"costs", "serving"} < names
+    assert {"forks", "serving"} < names
+    names |= {f"{peer.name}-{kind}" for peer in (compare.VERIFIERS, compare.AGENTCORE) for kind in ("costs", "ratios")}
     for name in {"hardware", *names}:
         assert f"<!-- {name} -->\n\\1 new\n<!-- /{name} -->" in fill(PAGE.read_text(), name, "\\1 new")
