@@ -86,6 +86,14 @@ end
 
 core.register_fetches("least_busy", least_busy)
 
+core.register_fetches("any_unready", function()
+  for name, replica in pairs(replicas) do
+    if state_of(replica.server:get_stats()) == "not_ready" then
+      return name
+    end
+  end
+end)
+
 core.register_fetches("place", function(txn)
   local group = txn:get_var("txn.group")
   local name = group and (groups[group] or older_groups[group])

@@ -19,7 +19,7 @@ async def chromium(**options):
     expect.set_options(timeout=PATIENCE_MS)
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=QUIET)
-        page = await browser.new_page(**{"viewport": {"width": 1400, "height": 900}, "locale": "en-US"} | options)
+        page = await browser.new_page(**{"viewport": {"width": 1280, "height": 800}, "locale": "en-US"} | options)
         page.set_default_timeout(PATIENCE_MS)
         faults = []
         page.on("pageerror", lambda error: faults.append(error))
@@ -43,6 +43,11 @@ def address(api, rollout, turn=None, view=None):
 
 def card(page, turn):
     return page.locator(f"[data-turn='{turn['id']}']")
+
+
+async def narrow(page, text):
+    await page.get_by_label("Filter").fill(text)
+    await page.keyboard.press("Enter")
 
 
 async def joined(locator):

@@ -1,94 +1,98 @@
-"""Makes docs/inspector.png: `python -m tests.inspector.screenshot`. The fake engine plays a scripted episode."""
+"""Makes the pictures of docs/inspector.md: `python -m tests.inspector.screenshot [DATA_FOLDER]`.
+
+SmolVLM on real vLLM answers questions about drawn shapes. Nothing is trained: each step only renames the weights.
+A data folder that already has the rollouts is shown as it is.
+"""
 
 import asyncio
 import io
-import json
 import random
+import sys
 import tempfile
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from msgspec import structs
+from PIL import Image, ImageDraw
 from playwright.async_api import expect
 
+from tests.engine.rollouts import served
 from tests.inspector.browser import address, chromium
-from tests.support.fake_engine import FakeEngine, Mutate
-from tests.support.media import image_part, text_part, user
+from tests.support.media import image_part, user
 from tests.support.paths import ROOT
-from tests.support.service import QWEN, service
+from tests.support.real_engine import ENGINES, free_port, started
 
-RAIN = {"Apr": 41, "May": 58, "Jun": 72, "Jul": 96, "Aug": 103, "Sep": 84, "Oct": 67}
-BOX = {"type": "array", "items": {"type": "integer"}}
-ZOOM = {"type": "function", "function": {"name": "zoom", "parameters": {"type": "object", "properties": {"box": BOX}}}}
+NUM_STEPS, GROUP_SIZE = 5, 6
+COLOURS = {"red": "#dc2f3a", "blue": "#2f62dc", "green": "#1f9d4d", "yellow": "#f2c418"}
+SHAPES = ("circle", "square", "triangle")
 
 
-def chart(box=(0, 0, 896, 448)):
-    picture = Image.new("RGB", (896, 448), "white")
-    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(26)
-    draw.text((32, 20), "Rainfall (mm)", "#1b2130", font)
-    for at, (month, value) in enumerate(RAIN.items()):
-        left, top = 48 + 118 * at, 390 - 3 * value
-        draw.rounded_rectangle((left, top, left + 88, 390), 8, "#4f7be8")
-        draw.text((left + 44, top - 8), str(value), "#1b2130", font, "mb")
-        draw.text((left + 44, 402), month, "#646d80", font, "mt")
+def task(seed):
+    """A picture, and questions with the word that each answer must have."""
+    chance = random.Random(seed)
+    colours, shapes = chance.sample(list(COLOURS), 3), chance.sample(SHAPES, 3)
+    picture = Image.new("RGB", (512, 256), "white")
+    draw = ImageDraw.Draw(picture)
+    for at, (colour, shape) in enumerate(zip(colours, shapes, strict=True)):
+        left, top = 28 + 164 * at, chance.randint(24, 104)
+        box = (left, top, left + 128, top + 128)
+        if shape == "triangle":
+            draw.polygon([(left + 64, top), box[2:], (left, top + 128)], COLOURS[colour])
+        else:
+            (draw.ellipse if shape == "circle" else draw.rectangle)(box, COLOURS[colour])
     file = io.BytesIO()
-    picture.crop(box).save(file, "png")
-    return image_part(file.getvalue())
+    picture.save(file, "png")
+    return image_part(file.getvalue()), [
+        ("Describe the picture in one sentence.", colours[0]),
+        (f"What colour is the {shapes[1]}?", colours[1]),
+        (f"Which shape is {colours[2]}?", shapes[2]),
+    ]
 
 
-def zoom(thought, box):
-    return f"{thought}\n<tool_call>\n{json.dumps({'name': 'zoom', 'arguments': {'box': box}})}\n</tool_call>"
+async def play(api, step):
+    """A wrong answer is asked for once more, from the same history, and so becomes an abandoned branch."""
+    picture, questions = task(step)
+    sampling = {"max_tokens": 40, "temperature": 1.0, "seed": step}
+    metadata = {"env": "shapes", "step": step}
+    rollout = await api.create(group=f"picture-{step}", metadata=metadata, sampling=sampling, top_logprobs=5)
+    parent, rewards = None, {}
+    for question, answer in questions:
+        messages = [user(question) if parent else user(picture, question)]
+        for reward in (1.0, 0.5):
+            turn = await api.turn(rollout, parent, messages)
+            rewards[turn["id"]] = reward * (answer in turn["message"]["content"].lower())
+            if rewards[turn["id"]] or not parent:
+                break
+            messages.append(user("Look closely."))
+        parent = turn
+    await api.finish(rollout, reward=sum(rewards.values()) / len(questions), turn_rewards=rewards)
 
 
-async def play(api, engine):
-    metadata = {"env": "chart-qa", "step": 412, "task": 1873}
-    rollout = await api.create(tools=[ZOOM], group="chart-1873", metadata=metadata)
-    chance = random.Random(3)
+async def take_pictures(api):
+    rollouts = (await api.call("GET", "/rollouts?order=reward_desc&cut=false"))["rollouts"]
+    chosen = next(rollout for rollout in rollouts if rollout["num_turns"] > 3 and rollout["num_sampled"] > 30)
+    async with chromium(device_scale_factor=1.5) as page:
+        await page.goto(f"{api.url}/ui#order=reward")
+        await expect(page.locator(".plot")).to_have_count(4)
+        await page.screenshot(path=ROOT / "docs/inspector-step.png")
 
-    def mostly_sure(reply):
-        for entry in reply["choices"][0]["logprobs"]["content"]:
-            is_open = api.bridge.renderer.decode([entry["token_id"]]).strip().isalnum()
-            entry["logprob"] = -(chance.expovariate(1) ** 2) / (2 if is_open else 200)
-
-    async def say(history, message, reply):
-        engine.script(reply)
-        engine.fail(Mutate(mostly_sure))
-        body = {"model": "m", "messages": [*history, message]}
-        answer = await api.call("POST", f"/rollouts/{rollout}/v1/chat/completions", body)
-        return [*body["messages"], answer["choices"][0]["message"]]
-
-    def result(history, *content):
-        return {"role": "tool", "tool_call_id": history[-1]["tool_calls"][0]["id"], "content": content}
-
-    engine.set_weight_version("412")
-    opening = await say([], user("Answer questions about the charts that I send."), "Ready. Send the first chart.")
-    history = await say(opening, user(chart(), "Which month was the driest?"), "April, with 41 mm.")
-    history = await say(history, user("And the second driest?"), "May, with 58 mm.")
-
-    box = [390, 40, 754, 220]
-    question = user(chart(), "Which month was the wettest?")
-    history = await say(opening, question, zoom("July and August look close, so I will read their labels.", box))
-    engine.set_weight_version("413")
-    history = await say(history, result(history, text_part("Zoomed:"), chart(box)), "August, with 103 mm to July's 96.")
-    await say(history, user("By how much?"), '<tool_call>\n{"name": "subtract", "arguments": {}}\n</tool_call>')
-    history = await say(history, user("By how much?"), "By 7 mm.")
-    await say(history, user("Give the final answer."), "August")
-    await api.finish(rollout, reward=1.0)
-    return rollout
+        await page.goto(address(api, chosen["id"], view="logprob"))
+        await expect(page.locator("figcaption")).to_contain_text("512×256")
+        await page.locator(".unlikely button").first.click()
+        await page.locator(".found").hover()
+        await page.screenshot(path=ROOT / "docs/inspector.png")
 
 
-async def main(target):
-    with tempfile.TemporaryDirectory() as folder:
-        async with (
-            FakeEngine(QWEN, media_tokens=392) as engine,
-            service(engine.url, Path(folder)) as api,
-            chromium(viewport={"width": 1360, "height": 1000}, device_scale_factor=1.5) as page,
-        ):
-            rollout = await play(api, engine)
-            await page.goto(address(api, rollout, (await api.tree(rollout))["turns"][3], "logprob"))
-            await expect(page.locator("figcaption").last).to_contain_text("364×180")
-            await page.locator(".tokens .sampled", has_text="}}").hover()
-            await page.screenshot(path=target)
+async def main(engine, folder):
+    async with served(engine, folder) as api:
+        if not (await api.call("GET", "/rollouts"))["rollouts"]:
+            for step in range(1, NUM_STEPS + 1):
+                engine.post("/update_weight_version", {"new_version": str(step)})
+                await asyncio.gather(*(play(api, step) for _ in range(GROUP_SIZE)))
+        await take_pictures(api)
 
 
 if __name__ == "__main__":
-    asyncio.run(main(ROOT / "docs/inspector.png"))
+    engine = ENGINES["smolvlm_engine"]
+    engine = structs.replace(engine, flags=(*engine.flags, "--dtype=float32"))  # most CPUs are slow in bfloat16
+    with started(engine, free_port()) as smolvlm, tempfile.TemporaryDirectory() as temporary:
+        asyncio.run(main(smolvlm, Path(sys.argv[1] if sys.argv[1:] else temporary)))

@@ -21,44 +21,13 @@ def text_of(turn, where=None):
     return load_renderer(QWEN).decode(np.array(turn["token_ids"])[turn[where] if where else ...].tolist())
 
 
-async def test_the_list_pages_and_filters(api, page):
-    await page.goto(f"{api.url}/ui")
-    await expect(page.get_by_text("No rollouts yet")).to_be_visible()
-    ids = [await api.create(group=f"g{n % 2}", metadata={"step": n // 10}) for n in range(55)]
-    await api.finish(ids[54], reward=0.0, metadata={"task": 2**63 - 1, "rate": 1.0, "query": "a=b&c #d"})
-    shown = page.locator("td .id")
-
-    await page.get_by_text("Refresh").click()
-    await expect(shown).to_have_text(ids[:4:-1])
-    await expect(page.locator("tbody td").nth(3)).to_have_text("0.0")
-    await page.get_by_text("Next page").click()
-    await expect(shown).to_have_text(ids[4::-1])
-    await page.get_by_label("Filter").fill("step = 2")
-    await page.keyboard.press("Enter")
-    await expect(shown).to_have_text(ids[29:19:-1])
-    await page.get_by_text("g0").first.click()
-    await page.reload()
-    await expect(shown).to_have_text(ids[28:19:-2])
-    await page.get_by_label("State").select_option("Finished")
-    await expect(page.get_by_text("No rollout matches.")).to_be_visible()
-
-    for chip in ("task=9223372036854775807", "rate=1.0", "query=a=b&c #d"):
-        await page.locator("#home").click()
-        await expect(shown).to_have_count(50)
-        await page.get_by_text(chip).click()
-        await expect(shown).to_have_text([ids[54]])
-    await page.get_by_label("Filter").fill(f" {ids[3]} ")
-    await page.keyboard.press("Enter")
-    await expect(page.get_by_text("No turns yet.")).to_be_visible()
-
-
 async def test_tokens_are_coloured_by_what_the_trainer_gets(api, engine, page):
     rollout = await api.create()
     engine.script("It is a parrot 🦜, and a rather loud one at that.")
     turn = await api.turn(rollout, None, "Which bird is 🦜?", seed=2**63 - 1)
     forced = await api.turn(rollout, turn, "Sure?", structured_outputs={"choice": ["yes"]})
     await page.goto(address(api, rollout))
-    tokens = card(page, turn).locator(".t")
+    tokens = card(page, turn).locator(".tokens .t")
     await expect(tokens).to_have_count(len(turn["token_ids"]))
     assert await joined(tokens) == text_of(turn)
     await expect(card(page, turn).locator("footer")).to_contain_text("seed 9223372036854775807")
@@ -98,10 +67,10 @@ async def test_the_tree_leads_through_branches_by_link_and_key(api, page):
     assert await rows.evaluate_all("rows => rows.map(row => row.style.getPropertyValue('--lane'))") == [*"0100"]
     await expect(cards).to_have_text(["#1", "#2", "#4"])
     await page.get_by_role("button", name="cut ×1").click()
-    await expect(cards).to_have_text(["#3"])
+    await expect(cards).to_have_text(["#1", "#3"])
     assert page.url == address(api, rollout, short)
     await page.keyboard.press("j")
-    await expect(cards).to_have_text(["#2", "#4"])
+    await expect(cards).to_have_text(["#1", "#2", "#4"])
     await page.keyboard.press("5")
     await expect(card(page, leaf).locator(".role")).to_have_text(["user", "assistant"])
     await page.reload()
@@ -113,7 +82,7 @@ async def test_the_tree_leads_through_branches_by_link_and_key(api, page):
     await expect(page.get_by_role("alert")).to_have_text("This rollout has no turn none.")
     await api.delete(rollout)
     await rows.first.click()
-    await expect(page.get_by_role("alert")).to_contain_text("There is no rollout")
+    await expect(page.get_by_role("alert").first).to_contain_text("There is no rollout")
 
 
 async def test_media_stands_in_place_with_its_expanded_length(tmp_path, page):
@@ -132,27 +101,11 @@ async def test_media_stands_in_place_with_its_expanded_length(tmp_path, page):
             [f"{item['length']} tokens at {item['offset']}–" for item in turn["media"]]
         )
         in_order = re.compile("ALPHA.*image 96.*BETA.*audio 0.5.*GAMMA.*video 2.0.*DELTA", re.DOTALL)
-        await expect(page.locator(".tokens")).to_have_text(in_order)
+        await expect(card(page, turn).locator(".tokens")).to_have_text(in_order)
         num_text = len(turn["token_ids"]) - sum(item["length"] for item in turn["media"])
-        await expect(page.locator(".block .t")).to_have_count(num_text)
+        await expect(card(page, turn).locator(".block .t")).to_have_count(num_text)
         await page.keyboard.press("5")
-        await expect(page.locator(".messages")).to_have_text(in_order)
-
-
-async def test_a_real_video_shows_the_tokens_between_its_frames(vl_engine, tmp_path, page):
-    async with service(vl_engine.url, tmp_path) as api:
-        rollout = await api.create()
-        turn = await api.turn(rollout, None, [user(video_part(video(frames=8)), image_part(image()))], max_tokens=8)
-        clip, still = turn["media"]
-        span = slice(clip["offset"], clip["offset"] + clip["length"])
-        await page.goto(address(api, rollout, view="logprob"))
-
-        embedded = turn["mm_token_type_ids"][span].count(2)
-        captions = page.locator("figcaption")
-        await expect(captions).to_contain_text([f"{embedded} of them take embeddings", f"{still['length']} tokens"])
-        await page.get_by_text("Show all").click()
-        await expect(captions.first).to_contain_text(re.compile(r"video 4.0 s.*( seconds>.*<\|video_pad\|>.*){2}"))
-        await expect(page.locator(".tokens .sampled")).to_have_count(turn["usage"]["completion_tokens"])
+        await expect(card(page, turn).locator(".messages")).to_have_text(in_order)
 
 
 async def test_a_weight_update_and_a_bad_call_are_shown(api, engine, page):
@@ -178,24 +131,6 @@ async def test_a_weight_update_and_a_bad_call_are_shown(api, engine, page):
         )
     await expect(page.locator(".row")).to_contain_text("bad call")
     await expect(page.locator(".turn .problem")).to_contain_text(turn["tool_call_errors"][0]["detail"])
-
-
-async def test_a_fork_marks_what_differed(api, page):
-    rollout, padding = await api.create(), "and so on " * 100
-    for colour, day in (("red", "Tuesday"), ("blue", "Thursday")):
-        messages = [user(f"{padding}Today is {day}. {padding}", image_part(image(colour)))]
-        await api.call("POST", f"/rollouts/{rollout}/v1/chat/completions", {"model": "m", "messages": messages})
-    first, second = (await api.tree(rollout))["turns"]
-
-    await page.goto(address(api, rollout, second))
-    await expect(page.locator(".difference h3")).to_have_text("Fork: media changed at message 0")
-    await expect(page.locator(".stored mark")).to_have_text(["Tuesday", "differs"])
-    await expect(page.locator(".sent mark")).to_have_text(["Thursday", "differs"])
-    for _ in range(2):
-        await page.locator(".sent button").first.click()
-    assert await joined(page.locator(".sent .text")) == f"{padding}Today is Thursday. {padding}"
-    await page.locator(".stored h4 a").click()
-    await expect(card(page, first)).to_be_visible()
 
 
 async def test_it_works_under_a_prefix_and_keeps_the_key_out_of_urls(start, page, aiohttp_server):

@@ -23,6 +23,10 @@ def view(api, rollout, turn_id):
     return api.call("GET", f"/rollouts/{rollout}/turns/{turn_id}/view")
 
 
+def sides(seen):
+    return seen["difference"]["stored"], seen["difference"]["sent"]
+
+
 async def chat(api, rollout, messages, **options):
     await api.call("POST", f"/rollouts/{rollout}/v1/chat/completions", {"model": "m", "messages": messages} | options)
     return await view(api, rollout, (await api.tree(rollout))["turns"][-1]["id"])
@@ -104,10 +108,10 @@ async def test_a_fork_may_lack_a_side_or_be_about_the_tools(api, engine):
     engine.script("1")
     await chat(api, rollout, HISTORY[:2])
     inserted = await chat(api, rollout, [*HISTORY, user("Three")])
-    assert inserted["difference"] == {"stored": None, "sent": HISTORY[4]}
+    assert sides(inserted) == (None, HISTORY[4])
 
     shorter = await chat(api, rollout, [SYSTEM])
-    assert shorter["difference"] == {"stored": {"role": "user", "content": "One"}, "sent": None}
+    assert sides(shorter) == ({"role": "user", "content": "One"}, None)
 
     tools = (await chat(api, rollout, HISTORY[:2], tools=[WEATHER]))["difference"]
     assert tools["stored"] == "{}" and '"name": "weather"' in tools["sent"]
@@ -121,5 +125,7 @@ async def test_reasoning_that_the_template_dropped_is_on_the_stored_side_only(st
         turn = await api.turn(rollout, turn, text)
 
     sent = {"role": "assistant", "content": "Rain."}
-    difference = (await view(api, rollout, turn["id"]))["difference"]
-    assert difference == {"stored": sent | {"reasoning_content": "Hmm"}, "sent": sent}
+    seen = await view(api, rollout, turn["id"])
+    assert sides(seen) == (sent | {"reasoning_content": "Hmm"}, sent)
+    kinds = [[section["kind"] for section in seen["difference"][f"{side}_sections"]] for side in ("stored", "sent")]
+    assert kinds == [["role", "reasoning", "text"], ["role", "text"]]

@@ -9,7 +9,7 @@ from tests.inspector.browser import address, joined
 from tests.support.served import WEATHER
 
 HOSTILE = "\"'></pre><img src=x onerror=window.ran=1><script>window.ran=1</script><a href=javascript:ran=1>&amp;"
-INJECTED = "main :is(img, script, a:not([href^='#'])), #tip :is(img, script, a), #crumb *"
+INJECTED = "main :is(img, script, a[href]:not([href^='#'])), #tip :is(img, script, a), #crumb *"
 
 
 async def test_markup_in_every_field_is_shown_as_it_was_written(api, engine, page):
@@ -31,9 +31,15 @@ async def test_markup_in_every_field_is_shown_as_it_was_written(api, engine, pag
         assert await page.locator(INJECTED).count() == 0
 
     await page.goto(f"{api.url}/ui")
-    await shows("td.chips", HOSTILE[:40])
+    for selector in ("td.chips", ".plot select >> nth=1", "[data-plot=versions]"):
+        await shows(selector, "'></pre><img src=x")
+    await page.locator("[data-plot=versions] a").hover()
+    await shows("#tip")
     await page.locator("td.chips a").first.click()
-    await shows(".chip.active")
+    await shows(".chip.active", "'></pre><img src=x")
+    await page.get_by_text("Side by side").click()
+    await shows(".answer")
+    await page.go_back()
     await page.locator("td .id").click()
     await shows("#options", json.dumps(HOSTILE))
     for selector in (".about > .fact a", ".sent mark", ".turn footer", ".tokens"):
@@ -52,7 +58,7 @@ async def test_markup_in_every_field_is_shown_as_it_was_written(api, engine, pag
     await shows("[role=alert]", "There is no rollout")
 
     assert await page.evaluate("window.ran") is None
-    assert all(url.startswith((f"{api.url}/ui", f"{api.url}/rollouts")) for url in urls)
+    assert all(url.startswith((f"{api.url}/ui", f"{api.url}/r", f"{api.url}/overview")) for url in urls)
 
 
 async def test_characters_that_hide_or_reorder_text_are_spelled_out(api, page):

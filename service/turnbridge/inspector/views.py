@@ -1,25 +1,26 @@
 """A rollout as people read it: its outline, and one turn with its token texts."""
 
 import asyncio
-from collections.abc import Sequence
 from typing import Annotated
 
-import msgspec
+import numpy as np
 from msgspec import Struct, structs
 
-from turnbridge.chat import Message, Modality, Role, Setup
+from turnbridge.chat import Message, Modality, Role
+from turnbridge.inspector.difference import Difference, ForkSite, read_difference
 from turnbridge.render import Renderer
-from turnbridge.rollout.flatten import chat_message, turn_summary, wire_turn
+from turnbridge.rollout.credit import abandoned_turns, select
+from turnbridge.rollout.flatten import turn_summary, wire_turn
 from turnbridge.rollout.records import TurnRecord
 from turnbridge.store import Rollout
 from turnbridge.wire import doc
 from turnbridge.wire.arrays import Bools, Bytes, Floats, Ints
-from turnbridge.wire.messages import ChatMessage
 from turnbridge.wire.rollouts import RolloutOptions, RolloutSummary, TurnSummary
-from turnbridge.wire.tokens import FinishReason, ForkReason, LogprobsMode
+from turnbridge.wire.tokens import FinishReason, ForkReason, LogprobsMode, TopLogprobs
 
 _PREVIEW_CHARS = 80
 _BATCH = 64  # records in memory at a time
+_MAX_TOP = 8
 
 
 class TurnLine(Struct, frozen=True):
@@ -36,6 +37,11 @@ class TurnLine(Struct, frozen=True):
     fork: ForkReason | None
     num_call_errors: int
     delivered: bool
+    abandoned: Annotated[bool, doc("Whether the harness threw its reply away.")]
+    label: str | None
+    reward: float | None
+    least_logprob: Annotated[float, doc("That of its least likely sampled token.")]
+    least_likely: Annotated[int, doc("That token's position.")]
 
 
 class Outline(Struct, frozen=True):
@@ -45,18 +51,8 @@ class Outline(Struct, frozen=True):
     turns: Annotated[list[TurnLine], doc("Oldest first, so a parent stands before its children.")]
 
 
-class Difference(Struct, frozen=True):
-    """The message at which a turn forked. Changed tools or template arguments are JSON text.
-
-    A side is null where it has no such message.
-    """
-
-    stored: ChatMessage | str | None
-    sent: ChatMessage | str | None
-
-
 class TurnView(Struct, frozen=True):
-    """One turn for people to read. The arrays are those of a `Turn`."""
+    """One turn for people to read. The arrays are those of a `Turn`, but `mask` is false if no export has it."""
 
     turn: TurnSummary
     difference: Difference | None
@@ -68,26 +64,31 @@ class TurnView(Struct, frozen=True):
     is_content: Bools
     logprobs: Floats
     mm_token_type_ids: Bytes | None
+    top_logprobs: Annotated[TopLogprobs | None, doc(f"The best {_MAX_TOP} at most.")]
+    top_pieces: Annotated[dict[str, str], doc("The text of each id in `top_logprobs`.")]
 
 
 async def outline(rollout: Rollout) -> Outline:
     damaged = await rollout.damaged_turns()
     summary, nodes = rollout.summary(), [node for node in rollout.tree.nodes.values() if node.id not in damaged]
+    rewards, abandoned = rollout.turn_rewards(), abandoned_turns(rollout.tree)
 
     def read() -> Outline:
         lines, versions = [], dict[str, None]()
         for at in range(0, len(nodes), _BATCH):
             for record in rollout.read_records(nodes[at : at + _BATCH]):
-                lines.append(_line(record, delivered=rollout.tree.nodes[record.id].delivered))
+                delivered, reward = rollout.tree.nodes[record.id].delivered, rewards.get(record.id)
+                lines.append(_line(record, reward, delivered=delivered, abandoned=record.id in abandoned))
                 versions |= {span.version: None for span in record.tokens.weight_versions}
         return Outline(summary, rollout.options, list(versions), lines)
 
     return await asyncio.to_thread(read)
 
 
-def _line(record: TurnRecord, *, delivered: bool) -> TurnLine:
+def _line(record: TurnRecord, reward: float | None, *, delivered: bool, abandoned: bool) -> TurnLine:
     last, reply = (record.messages or [Message("assistant")])[-1], record.reply
     calls = [f"{call.name}()" for call in reply.calls]
+    logprobs = np.frombuffer(record.tokens.logprobs, "<f8")
     return TurnLine(
         id=record.id,
         parent=record.parent,
@@ -100,52 +101,42 @@ def _line(record: TurnRecord, *, delivered: bool) -> TurnLine:
         fork=record.fork.reason if record.fork else None,
         num_call_errors=len(record.call_errors),
         delivered=delivered,
+        abandoned=abandoned,
+        label=record.label,
+        reward=reward,
+        least_logprob=float(logprobs.min()),
+        least_likely=record.tokens.first_sampled + int(logprobs.argmin()),
     )
 
 
 async def turn_view(rollout: Rollout, turn_id: str, renderer: Renderer) -> TurnView:
-    node = rollout.tree.get(turn_id)
-    rival, damaged = node.fork and node.fork.turn, await rollout.damaged_turns()
-    rivals = [rollout.tree.nodes[rival]] if rival and rival not in damaged else []
-    num_before = rollout.tree.num_messages(node.parent)  # a rival is a sibling, so it starts there too
+    node, damaged = rollout.tree.get(turn_id), await rollout.damaged_turns()
+    site = ForkSite.of(rollout.tree, node, damaged) if node.fork else None
+    reward = rollout.turn_rewards().get(turn_id)
+    # An undelivered turn still trains if a delivered one goes on from it.
+    is_exported = node.delivered or any(turn_id in each.trained for each in select(rollout.tree, damaged=damaged))
+
+    def pieces(ids: list[int]) -> list[str]:
+        is_readable = rollout.model.tokenizer == renderer.fingerprint["tokenizer"]
+        return renderer.pieces(ids) if is_readable else [f"[{id}]" for id in ids]
 
     def read() -> TurnView:
-        record, *others = rollout.read_records([node, *rivals])
+        (record,) = rollout.read_records([node])
         turn = wire_turn(record, rollout.options)
-        ids, is_readable = turn.token_ids.tolist(), rollout.model.tokenizer == renderer.fingerprint["tokenizer"]
+        top = turn.top_logprobs and TopLogprobs(*(rows[:, :_MAX_TOP] for rows in structs.astuple(turn.top_logprobs)))
         return TurnView(
-            turn=turn_summary(record, delivered=node.delivered),
-            difference=_difference(record, others, num_before),
+            turn=turn_summary(record, reward, delivered=node.delivered),
+            difference=read_difference(rollout, record, site, renderer.split_reasoning) if site else None,
             seed=None if record.sampling.seed is None else str(record.sampling.seed),
             logprobs_mode=record.logprobs_mode,
-            pieces=renderer.pieces(ids) if is_readable else [f"[{id}]" for id in ids],
+            pieces=pieces(turn.token_ids.tolist()),
             token_ids=turn.token_ids,
-            mask=turn.mask,
+            mask=turn.mask & is_exported,
             is_content=turn.is_content,
             logprobs=turn.logprobs,
             mm_token_type_ids=turn.mm_token_type_ids,
+            top_logprobs=top,
+            top_pieces={str(id): pieces([id])[0] for id in np.unique(top.ids).tolist() if id >= 0} if top else {},
         )
 
     return await asyncio.to_thread(read)
-
-
-def _difference(record: TurnRecord, rivals: Sequence[TurnRecord], num_before: int) -> Difference | None:
-    if record.fork is None:
-        return None
-    rival = rivals[0] if rivals else None
-    if record.fork.reason in ("tools_changed", "template_kwargs_changed"):
-        return Difference(_setup_text(rival.setup if rival else None), _setup_text(record.setup))
-    at = record.fork.message - num_before
-    sent = _message_at(record.messages, at)
-    if sent and record.fork.reason == "reasoning_dropped":  # it was the template that left it out
-        sent = structs.replace(sent, reasoning_content=None)
-    return Difference(_message_at([*rival.messages, rival.reply], at) if rival else None, sent)
-
-
-def _message_at(messages: Sequence[Message], at: int) -> ChatMessage | None:
-    return chat_message(messages[at]) if 0 <= at < len(messages) else None
-
-
-def _setup_text(setup: Setup | None) -> str:
-    """Keys are sorted, since their order makes no fork."""
-    return msgspec.json.format(msgspec.json.encode(setup or Setup(), order="sorted")).decode()

@@ -23,16 +23,54 @@ export const visible = (text) =>
   text.replace(HIDDEN, (found) => `⟨U+${found.charCodeAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`);
 
 const numbers = new Intl.NumberFormat("en");
+const percents = new Intl.NumberFormat("en", { style: "percent", maximumFractionDigits: 1 });
 const times = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 export const count = (number, noun) => numbers.format(number) + (noun ? ` ${noun}${number === 1 ? "" : "s"}` : "");
 export const show = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-export const time = (seconds) => times.format(Number(show(seconds)) * 1000);
+export const time = (seconds) => times.format(seconds * 1000);
 export const words = (code) => code.replaceAll("_", " ");
 export const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 export const badge = (kind, text, title) => h(`span.badge.${kind}`, { title }, text);
 export const fact = (name, ...value) => h("span.fact", h("span.name", name), " ", value);
-export const problem = (error) => h("p.problem", { role: "alert" }, error.message);
+export const percent = (share) => (share > 0 && share < 0.001 ? "<0.1%" : percents.format(share));
+export const rounded = (number) =>
+  Math.abs(number) >= 1000 ? count(Math.round(number)) : String(+number.toPrecision(3));
+export const probability = (logprob) =>
+  logprob < -7 ? Math.exp(logprob).toExponential(0) : Math.exp(logprob).toPrecision(2);
+export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+
+export const problem = (error, retry) =>
+  h("p.problem", h("span", { role: "alert" }, error.message), retry && h("button", { onclick: retry }, "Try again"));
+
+/** Fills `element` with what `make` resolves to, or else with its error and a button that tries again. */
+export async function fill(element, make, signal) {
+  element.ariaBusy = "true";
+  const made = await make().catch((error) => problem(error, () => fill(element, make, signal)));
+  if (signal.aborted) return;
+  element.replaceChildren(made);
+  element.ariaBusy = "false";
+}
+
+/** `options` are pairs of a value and its text. */
+export const select = (label, options, chosen, choose) =>
+  h(
+    "select",
+    { "aria-label": label, onchange: (event) => choose(event.target.value) },
+    options.map(([value, text]) => h("option", { value, selected: value === chosen }, text)),
+  );
+
+export const hideTip = () => (document.getElementById("tip").hidden = true);
+
+export function showTip(target, ...content) {
+  const tip = document.getElementById("tip");
+  tip.replaceChildren(h("div", content));
+  tip.hidden = false;
+  const [box] = target.getClientRects();
+  const fitsBelow = box.bottom + tip.offsetHeight + 12 < innerHeight;
+  tip.style.left = `${Math.max(Math.min(box.left, innerWidth - tip.offsetWidth - 8), 0)}px`;
+  tip.style.top = `${fitsBelow ? box.bottom + 6 : Math.max(box.top - tip.offsetHeight - 6, 0)}px`;
+}
 
 /** Calls back with true when an element comes near the visible part of `root`, and with false when it leaves. */
 export class Nearness {

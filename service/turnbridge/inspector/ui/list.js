@@ -1,81 +1,176 @@
-// The list of rollouts. Its filters are the query of GET /rollouts.
+// The rollouts that match the filters: their overview, and one page of them as a table or side by side.
 
-import { readPage } from "./api.js";
-import { badge, clip, count, h, show, time } from "./dom.js";
-import { link, metadataLink } from "./place.js";
+import { comparison } from "./compare.js";
+import { clip, count, fill, h, problem, rounded, time } from "./dom.js";
+import { filterBar, metadataChips } from "./filters.js";
+import { rolloutFlags } from "./flags.js";
+import { duration, fleetOverview, fleetPage } from "./fleet.js";
+import { overviewPanel, slicings } from "./overview.js";
+import { filtersOf, here, link, listLink, memory } from "./place.js";
 
 const PAGE_SIZE = 50;
-const MOST_CHIPS = 8;
+const COLUMNS_SIDE_BY_SIDE = 16;
 
-export async function listPage(params, signal) {
-  const query = new URLSearchParams({ order: "newest", limit: PAGE_SIZE, ...Object.fromEntries(params) });
-  const page = await readPage(query, signal);
-  const filters = [...params].filter(([name]) => name !== "after");
-  const narrowed = (name, value) => link([...filters.filter(([other]) => other !== name), [name, value]]);
-  const heads = ["Rollout", "State", "Turns", "Reward", "Group", "Metadata", "Updated"];
-  const rows = page.rollouts.map((rollout) => row(rollout, narrowed));
-  const element = h(
-    "section.list",
-    filterBar(params, filters, narrowed),
-    rows.length
-      ? h("table", h("thead", h("tr", heads.map((head) => h("th", head)))), h("tbody", rows))
-      : h("p.empty", params.size ? "No rollout matches." : "No rollouts yet. POST /rollouts makes one."),
-    h(
-      "nav.pages",
-      params.has("after") && h("a.button", { href: link(filters) }, "First page"),
-      page.next && h("a.button", { href: narrowed("after", page.next) }, "Next page"),
-    ),
-  );
-  return { element };
-}
+const days = new Intl.DateTimeFormat(undefined, {
+  month: "short",
+  day: "numeric",
+  hour: "2-digit",
+  minute: "2-digit",
+  hourCycle: "h23",
+});
 
-function filterBar(params, filters, narrowed) {
-  const input = h("input", { placeholder: "Metadata as key=value, or a rollout's id", "aria-label": "Filter" });
-  const onsubmit = (event) => {
+export function listPage(signal) {
+  const [views, notice, glance, results] = [
+    h("nav.views", { "aria-label": "View" }),
+    h("div"),
+    h("div.overview"),
+    h("div.results"),
+  ];
+  const bar = filterBar(views);
+  const onscroll = () => shown && (shown.scroll = element.scrollTop);
+  const element = h("section.list", { tabindex: -1, onscroll }, bar.element, notice, glance, results);
+  let shown = null; // the memory of the history entry that is on the screen
+  let loading = null;
+
+  async function go() {
+    loading?.abort();
+    const until = AbortSignal.any([signal, (loading = new AbortController()).signal]);
+    const [{ params, view }, kept, before] = [here(), memory(), shown];
+    const isSideBySide = view === "side-by-side";
+    const limit = Number(params.get("limit") ?? (isSideBySide ? COLUMNS_SIDE_BY_SIDE : PAGE_SIZE));
+    const tab = (text, to) =>
+      h("a", { href: listLink({ view: to }), "aria-current": Boolean(to) === isSideBySide && "true" }, text);
+    views.replaceChildren(tab("List", null), tab("Side by side", "side-by-side"));
+    bar.update(params);
+    results.ariaBusy = glance.ariaBusy = "true";
+
+    let failure;
+    try {
+      kept.page ??= await fleetPage(params, limit, until);
+    } catch (error) {
+      failure = error;
+    }
+    if (until.aborted) return;
+    const { page } = kept;
+    shown = kept;
+    element.classList.toggle("side-by-side", isSideBySide);
+    glance.hidden = isSideBySide || !page?.rollouts.length;
+    showMissing(page?.missing ?? []);
+    results.ariaBusy = "false";
+    if (failure) results.replaceChildren(problem(failure, go));
+    else if (!page.rollouts.length) results.replaceChildren(nothing(params));
+    else
+      results.replaceChildren(
+        isSideBySide ? comparison(page, kept, until) : table(page.rollouts, kept),
+        pager(page, params, limit),
+      );
+    element.scrollTop = kept.scroll ?? 0;
+    if (!element.contains(document.activeElement)) {
+      (results.querySelector(".comparison, .opened .id") ?? element).focus({ preventScroll: true });
+    }
+    if (glance.hidden) return;
+
+    const focused = glance.contains(document.activeElement) && document.activeElement.ariaLabel;
+    await fill(glance, () => overview(kept, before, params, until), until);
+    [...glance.querySelectorAll("select")].find((each) => each.ariaLabel === focused)?.focus();
+  }
+
+  /** Another page or order of the same rollouts has the same overview, which is not fetched again. */
+  async function overview(kept, before, params, until) {
+    const slicing = slicings(kept.page.rollouts, params);
+    const query = String(new URLSearchParams([...filtersOf(params), ...(slicing.by ? [["by", slicing.by]] : [])]));
+    kept.overview ??=
+      before?.overview?.query === query ? before.overview : { ...(await fleetOverview(query, until)), query };
+    showMissing([...new Set([...kept.page.missing, ...kept.overview.missing])]);
+    return overviewPanel(kept.overview, slicing);
+  }
+
+  function showMissing(names) {
+    const message = `No answer from ${names.join(", ")}. The rollouts there are left out.`;
+    notice.replaceChildren(names.length ? problem({ message }) : "");
+  }
+
+  const toFilter = (event) => {
+    if (event.key !== "/" || event.target === bar.input) return;
     event.preventDefault();
-    const [name, value] = input.value.trim().split(/\s*=\s*(.*)/);
-    if (name) location.hash = value === undefined ? link({ rollout: name }) : narrowed(`metadata.${name}`, value);
+    bar.input.focus();
   };
-  const select = (name, label, options) =>
-    h(
-      "select",
-      { "aria-label": label, onchange: (event) => (location.hash = narrowed(name, event.target.value || null)) },
-      options.map(([value, text]) => h("option", { value, selected: params.get(name) === value }, text)),
-    );
-  const active = filters.filter(([name]) => name === "group" || name.startsWith("metadata."));
+  addEventListener("keydown", toFilter, { signal });
+  return { element, go };
+}
+
+function nothing(params) {
+  if (!params.size) return h("p.empty", "No rollouts yet. POST /rollouts makes one.");
+  return h("p.empty", "No rollout matches.", filtersOf(params).length && " Click a filter to remove it.");
+}
+
+function pager({ rollouts, next }, params, limit) {
+  const number = Number(params.get("page")) || 1;
+  const first = (number - 1) * limit + 1;
   return h(
-    "form.filters",
-    { onsubmit },
-    input,
-    select("finished", "State", [["", "Any state"], ["false", "Open"], ["true", "Finished"]]),
-    select("order", "Order", [["", "Newest first"], ["oldest", "Oldest first"]]),
-    active.map(([name, value]) =>
-      h("a.chip.active", { href: narrowed(name, null), title: "Remove this filter" }, `${name}=${clip(value, 40)} ×`),
+    "nav.pages",
+    (next || number > 1) && h("span.name", `${count(first)}–${count(first + rollouts.length - 1)}`),
+    [...params.keys()].some((name) => name.startsWith("after")) && h("a.button", { href: listLink() }, "First page"),
+    next && h("a.button", { href: listLink({ ...next, page: number + 1 }) }, "Next page"),
+  );
+}
+
+function table(rollouts, kept) {
+  const order = here().params.get("order") ?? "newest";
+  const sorter = (spec, text, ascending, descending, first) => {
+    const sort = (order === ascending && "ascending") || (order === descending && "descending");
+    const to = sort ? (order === ascending ? descending : ascending) : first;
+    return h(spec, { "aria-sort": sort }, h("a", { href: listLink({ order: to === "newest" ? null : to }) }, text));
+  };
+  const longest = (text, name) => sorter("th.number", text, name, `${name}_desc`, `${name}_desc`);
+  const heads = [
+    h("th", "Rollout"),
+    sorter("th.number", "Reward", "reward", "reward_desc", "reward"),
+    h("th.number", "Turns"),
+    longest("Tokens", "tokens"),
+    longest("Sampled", "sampled"),
+    longest("Duration", "duration"),
+    ["Weights", "Flags", "Group", "Metadata"].map((text) => h("th", text)),
+    sorter("th", "Created", "oldest", "newest", "newest"),
+  ];
+  return h(
+    "table",
+    h("thead", h("tr", heads)),
+    h(
+      "tbody",
+      rollouts.map((rollout) => row(rollout, kept)),
     ),
   );
 }
 
-export const state = (rollout) => (rollout.finished ? badge("plain", "finished") : badge("good", "open"));
-
-export function metadataChips(metadata, linkOf = metadataLink) {
-  const entries = Object.entries(metadata);
-  const chips = entries.slice(0, MOST_CHIPS).map(([name, value]) => {
-    const text = show(value);
-    const attributes = { href: linkOf(name, text), title: clip(text, 1000) };
-    return h("a.chip", attributes, h("span.name", `${clip(name, 40)}=`), clip(text, 40));
-  });
-  return [chips, entries.length > MOST_CHIPS && h("span.name", `+${entries.length - MOST_CHIPS}`)];
+function row(rollout, kept) {
+  const { id, reward, group, weight_versions: versions } = rollout;
+  const onclick = () => (kept.opened = id);
+  const { params } = here();
+  const unfiltered = Object.entries(rollout.metadata).filter(([key]) => !params.has(`metadata.${key}`));
+  const ends = versions.length > 1 ? [versions[0], versions.at(-1)] : versions;
+  return h(
+    kept.opened === id ? "tr.opened" : "tr",
+    h("td", h("a.id", { href: link({ rollout: id }), title: id, onclick }, id)),
+    h("td.number", { title: reward }, reward !== null && h("b", rounded(reward))),
+    [rollout.num_turns, rollout.num_tokens, rollout.num_sampled].map((number) => h("td.number", count(number))),
+    h("td.number", spellSeconds(duration(rollout))),
+    h("td", { title: clip(versions.join(", "), 1000) }, ends.map((version) => clip(version, 12)).join("→")),
+    h("td.flags", rolloutFlags(rollout)),
+    h("td", group && [h("a.chip", { href: listLink({ group }), title: group }, clip(group, 24)), groupButton(group)]),
+    h("td.chips", metadataChips(Object.fromEntries(unfiltered), listLink)),
+    h("td.name", { title: time(rollout.created_at) }, days.format(rollout.created_at * 1000)),
+  );
 }
 
-function row(rollout, narrowed) {
-  return h(
-    "tr",
-    h("td", h("a.id", { href: link({ rollout: rollout.id }) }, rollout.id)),
-    h("td", state(rollout)),
-    h("td", count(rollout.num_turns)),
-    h("td", rollout.reward !== null && show(rollout.reward)),
-    h("td", rollout.group && h("a.chip", { href: narrowed("group", rollout.group) }, clip(rollout.group, 40))),
-    h("td.chips", metadataChips(rollout.metadata, (name, text) => narrowed(`metadata.${name}`, text))),
-    h("td.name", time(rollout.updated_at)),
-  );
+/** It keeps the filters on metadata, since a group's name can come again in another step. */
+function groupButton(group) {
+  const kept = filtersOf(here().params).filter(([name]) => name.startsWith("metadata."));
+  const href = link([...kept, ["group", group], ["order", "reward_desc"], ["view", "side-by-side"]]);
+  return h("a.beside", { href, title: "Read this group side by side", "aria-label": "Read this group side by side" });
+}
+
+function spellSeconds(seconds) {
+  const [size, unit] = seconds < 120 ? [1, "s"] : seconds < 7200 ? [60, "min"] : [3600, "h"];
+  return `${(seconds / size).toFixed(1)} ${unit}`;
 }

@@ -1,7 +1,7 @@
 // Media files. An element's own request could not carry the key, so each is fetched and shown from a blob.
 
 import { readMedia } from "./api.js";
-import { h } from "./dom.js";
+import { h, problem } from "./dom.js";
 
 export class MediaShelf {
   #urls = new Map();
@@ -26,7 +26,11 @@ export class MediaShelf {
 
 export function figure({ modality, hash }, { shelf, near }, ...notes) {
   const size = h("span.name");
-  const fail = (error) => player.replaceWith(h("span.problem", error.message));
+  const fail = (error, retry) => holder.replaceChildren(problem(error, retry));
+  const load = () => {
+    holder.replaceChildren(player);
+    shelf.url(hash).then((url) => (player.src = url), (error) => fail(error, load));
+  };
   const events = {
     onload: () => (size.textContent = ` ${player.naturalWidth}×${player.naturalHeight}`),
     onloadedmetadata: () => Number.isFinite(player.duration) && (size.textContent = ` ${player.duration.toFixed(1)} s`),
@@ -37,6 +41,7 @@ export function figure({ modality, hash }, { shelf, near }, ...notes) {
       ? h("img", { ...events, alt: "An image of the prompt", onclick: () => element.classList.toggle("large") })
       : h(modality === "audio" ? "audio" : "video", { ...events, controls: true });
   const digest = h("span.name", { title: `sha256:${hash}` }, `sha256:${hash.slice(0, 12)}`);
-  const element = h("figure", player, h("figcaption", h("span", h("b", modality), size), notes, digest));
-  return near.once(element, () => shelf.url(hash).then((url) => (player.src = url), fail));
+  const holder = h("div.player", player);
+  const element = h("figure", holder, h("figcaption", h("span", h("b", modality), size), notes, digest));
+  return near.once(element, load);
 }

@@ -1,6 +1,6 @@
 // A turn's tokens. They stand as plain text in blocks, and only blocks near the screen get an element for each token.
 
-import { clip, count, fact, h, visible } from "./dom.js";
+import { clip, count, fact, h, hideTip, probability, showTip, visible } from "./dom.js";
 import { figure } from "./media.js";
 
 export const VIEWS = ["mask", "content", "logprob", "weights", "messages"];
@@ -9,6 +9,8 @@ const BLOCK_TOKENS = 512; // a block ends at the first line break after this man
 const HEAT_STEPS = [0.9, 0.5, 0.1, 0.01];
 const NUM_HUES = 6;
 const MOST_RUNS = 3;
+const NUM_LEAST_LIKELY = 3;
+const RULED_OUT = -9999; // the logprob of a token that sampling had ruled out
 
 const heat = (logprob) => HEAT_STEPS.filter((step) => Math.exp(logprob) < step).length;
 export const hue = (versions, version) => `hue${versions.indexOf(version) % NUM_HUES}`;
@@ -16,51 +18,96 @@ export const hue = (versions, version) => `hue${versions.indexOf(version) % NUM_
 export function legend(view, versions) {
   const bounds = [...HEAT_STEPS.map((step) => `p ≥ ${step}`), `p < ${HEAT_STEPS.at(-1)}`];
   const entries = {
-    mask: [["sampled.trained", "in the loss"], ["sampled", "sampled, not in the loss"], ["content", "prompt"]],
-    content: [["content", "content"], ["plain", "template"]],
+    mask: [
+      ["sampled.trained", "in the loss"],
+      ["sampled", "sampled, not in the loss"],
+      ["content", "prompt"],
+    ],
+    content: [
+      ["content", "content"],
+      ["plain", "template"],
+    ],
     logprob: bounds.map((text, step) => [`sampled.heat${step}`, text]),
     weights: versions.map((version) => [`sampled.${hue(versions, version)}`, clip(version, 24)]),
     messages: [],
   };
-  return h("div.legend", { "data-view": view }, entries[view].map(([classes, text]) => h(`span.t.${classes}`, text)));
+  return h(
+    "div.legend",
+    { "data-view": view },
+    entries[view].map(([classes, text]) => h(`span.t.${classes}`, text)),
+  );
 }
 
+/** The `element`, and `tokenAt`, which gives the element of the text token at a position, however far off it is. */
 export function tokenSheet(view, context) {
   const { turn, pieces } = view;
-  const sheet = h("div.tokens", { onmouseover: (event) => explain(event.target, view), onmouseleave: hideTip });
-  context.signal.addEventListener("abort", hideTip);
+  const element = h("div.tokens", { onmouseover: (event) => explain(event.target, view), onmouseleave: hideTip });
+  const blocks = [];
   let at = 0;
   const textUntil = (end) => {
     while (at < end) {
       const [start, latest] = [at, Math.min(at + 4 * BLOCK_TOKENS, end)];
       at = Math.min(at + BLOCK_TOKENS, end);
       while (at < latest && !pieces[at - 1].endsWith("\n")) at++;
-      sheet.append(block(view, start, at, context));
+      blocks.push(block(view, start, at, context));
+      element.append(blocks.at(-1).element);
     }
   };
   for (const item of turn.media) {
     textUntil(item.offset - turn.start);
-    sheet.append(placedMedia(view, item, context));
+    element.append(placedMedia(view, item, context));
     at = Math.max(at, item.offset - turn.start + item.length);
   }
-  const replyAt = turn.usage.prompt_tokens - turn.start;
-  textUntil(pieces.findLastIndex((piece, n) => n < replyAt && piece.endsWith("\n")) + 1);
-  sheet.append(h("div.reply"));
   textUntil(pieces.length);
-  return sheet;
+  const tokenAt = (position) => {
+    const index = position - turn.start;
+    const holder = blocks.find(({ start, end }) => start <= index && index < end);
+    holder?.keepColoured();
+    return holder?.element.children[index - holder.start];
+  };
+  return { element, tokenAt };
 }
 
 function block(view, start, end, context) {
   const text = view.pieces.slice(start, end).join("");
   const element = h("div.block", text);
   element.style.containIntrinsicHeight = `auto ${Math.ceil(text.length / 130) + text.split("\n").length - 1}lh`;
-  let isColoured = false;
-  return context.near.watch(element, (isNear) => {
-    if (isNear === isColoured) return;
-    isColoured = isNear;
-    if (!isNear) element.textContent = visible(text);
+  let [isColoured, isKept] = [false, false];
+  const colour = (isWanted) => {
+    if (isWanted === isColoured) return;
+    isColoured = isWanted;
+    if (!isWanted) element.textContent = visible(text);
     else element.replaceChildren(...Array.from({ length: end - start }, (_, n) => token(view, start + n, context)));
-  });
+  };
+  const keepColoured = () => {
+    colour((isKept = true));
+    element.style.contentVisibility = "visible";
+  };
+  context.near.watch(element, (isNear) => colour(isNear || isKept));
+  return { element, start, end, keepColoured };
+}
+
+/** A button for each of the reply's least likely tokens. `onPick` gets the token's position. */
+export function leastLikely(view, onPick) {
+  const { turn, logprobs, pieces } = view;
+  const sampled = Array.from(
+    { length: turn.usage.completion_tokens },
+    (_, n) => turn.usage.prompt_tokens - turn.start + n,
+  );
+  const least = sampled.sort((one, other) => logprobs[one] - logprobs[other]).slice(0, NUM_LEAST_LIKELY);
+  return least.map((at) =>
+    h(
+      `button.heat${heat(logprobs[at])}`,
+      {
+        "data-at": at,
+        onclick: () => onPick(turn.start + at),
+        onmouseenter: (event) => explain(event.target, view),
+        onmouseleave: hideTip,
+      },
+      h("code", clip(pieces[at].replaceAll("\n", "↵").replace(/^ | $/g, "␣") || "·", 12)),
+      ` ${probability(logprobs[at])}`,
+    ),
+  );
 }
 
 const isSampled = ({ turn }, at) => turn.start + at >= turn.usage.prompt_tokens;
@@ -98,15 +145,12 @@ function placedMedia(view, item, context) {
   );
 }
 
-const hideTip = () => (document.getElementById("tip").hidden = true);
-
 function explain(target, view) {
   if (!target.dataset.at) return hideTip();
   const at = Number(target.dataset.at);
   const [piece, logprob, version] = [view.pieces[at], view.logprobs[at], versionAt(view, at)];
-  const tip = document.getElementById("tip");
-  const facts = h(
-    "div",
+  showTip(
+    target,
     h("b", piece ? JSON.stringify(piece) : "no text of its own"),
     fact("id", String(view.token_ids[at])),
     fact("position", String(view.turn.start + at)),
@@ -116,12 +160,17 @@ function explain(target, view) {
       fact("logprob", logprob.toFixed(4)),
       fact("probability", Math.exp(logprob).toPrecision(3)),
       version !== undefined && fact("weights", version),
+      view.top_logprobs && alternatives(view, at),
     ],
   );
-  tip.replaceChildren(facts);
-  tip.hidden = false;
-  const [box] = target.getClientRects();
-  const fitsBelow = box.bottom + tip.offsetHeight + 12 < innerHeight;
-  tip.style.left = `${Math.max(Math.min(box.left, innerWidth - tip.offsetWidth - 8), 0)}px`;
-  tip.style.top = `${fitsBelow ? box.bottom + 6 : box.top - tip.offsetHeight - 6}px`;
+}
+
+function alternatives({ turn, token_ids, top_logprobs: top, top_pieces }, at) {
+  const row = turn.start + at - turn.usage.prompt_tokens;
+  const entry = (id, rank) => {
+    const logprob = top.logprobs[row][rank];
+    const text = h("span", JSON.stringify(top_pieces[id]));
+    return logprob > RULED_OUT && h(id === token_ids[at] ? "b.fact" : "span.fact", text, " ", probability(logprob));
+  };
+  return h("div.top", h("span.name", "most likely"), top.ids[row].map(entry));
 }

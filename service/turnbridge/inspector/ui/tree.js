@@ -1,6 +1,7 @@
 // The tree of turns. Only the rows in view exist.
 
-import { badge, count, h, words } from "./dom.js";
+import { badge, count, h } from "./dom.js";
+import { labelBadge, rewardBadge, turnFlags } from "./flags.js";
 
 const ROW_HEIGHT = 68; // as in style.css
 const SPARE_ROWS = 8;
@@ -19,7 +20,7 @@ export function layOut(turns) {
   }
   for (const node of [...nodes.values()].reverse()) if (node.parent) node.parent.size += node.size;
   const rows = [];
-  for (const stack = [start]; stack.length; ) {
+  for (const stack = [start]; stack.length;) {
     const node = stack.pop();
     if (node !== start) node.row = rows.push(node) - 1;
     if (!node.children.length) continue;
@@ -30,22 +31,40 @@ export function layOut(turns) {
       if (child !== node.next) stack.push(Object.assign(child, { lane: node.lane + 1, isAside: true }));
     }
   }
-  return { nodes, rows, first: start.next };
+  return { nodes, rows, mainLeaf: chooseLeaves([...nodes.values()], start) };
 }
 
-/** What makes a turn worth a look. `why` is falsy for a turn without the flag. */
-export const FLAGS = [
-  { name: "fork", kind: "fork", why: (turn) => turn.fork && words(turn.fork) },
-  { name: "bad call", kind: "bad", why: (turn) => turn.num_call_errors && "A tool call is malformed or unknown." },
-  { name: "cut", kind: "warn", why: (turn) => turn.finish_reason === "length" && "The reply reached its token limit." },
-  { name: "undelivered", kind: "warn", why: (turn) => !turn.delivered && "Nobody saw it, so exports leave it out." },
-];
+/**
+ * Gives each turn the `leaf` that a reader goes on to, and returns that of the whole rollout. The way leads to
+ * where the work ended: the newest turn that the harness used, and that is no side call with a rarer label.
+ */
+function chooseLeaves(nodes, start) {
+  const byLabel = Map.groupBy(nodes, (node) => node.turn.label);
+  const rank = ({ turn, number }) => [turn.delivered, !turn.abandoned, byLabel.get(turn.label).length, number];
+  const beats = (one, other) => !other || one.map((value, at) => value - other[at]).find(Boolean) > 0;
+  const bestBelow = new Map();
+  for (const node of nodes.toReversed()) {
+    node.leaf ??= node;
+    const above = node.parent ?? start;
+    const best = beats(rank(node), bestBelow.get(node)) ? rank(node) : bestBelow.get(node);
+    if (!beats(best, bestBelow.get(above))) continue;
+    bestBelow.set(above, best);
+    above.leaf = node.leaf;
+  }
+  return start.leaf;
+}
 
-export const flags = (turn) => FLAGS.map(({ name, kind, why }) => why(turn) && badge(kind, name, why(turn)));
+/** The turns from the root through this one. */
+export function pathTo(node) {
+  const path = [];
+  for (; node; node = node.parent) path.push(node);
+  return path.reverse();
+}
 
 export class TreePane {
   #rows;
   #linkOf;
+  #hasSeveralLabels;
   #sheet = h("div.sheet");
   #drawn = new Map();
   #branch = new Set();
@@ -54,16 +73,15 @@ export class TreePane {
   constructor(rows, linkOf, signal) {
     this.#rows = rows;
     this.#linkOf = linkOf;
+    this.#hasSeveralLabels = rows.some((node) => node.turn.label !== rows[0].turn.label);
     this.#sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
     this.element = h("nav.tree", { "aria-label": "Turns", onscroll: () => this.#draw() }, this.#sheet);
     addEventListener("resize", () => this.#draw(), { signal });
   }
 
-  select(node) {
+  select(node, branch) {
     this.#selected = node;
-    this.#branch = new Set();
-    for (let above = node; above; above = above.parent) this.#branch.add(above);
-    for (let below = node; below; below = below.next) this.#branch.add(below);
+    this.#branch = branch;
     const { scrollTop, clientHeight } = this.element;
     const top = (node?.row ?? 0) * ROW_HEIGHT;
     if (top < scrollTop || top + ROW_HEIGHT > scrollTop + clientHeight) this.element.scrollTop = top - clientHeight / 2;
@@ -82,7 +100,8 @@ export class TreePane {
     }
     let following = null;
     for (const node of shown.toReversed()) {
-      if (!this.#drawn.has(node)) this.#drawn.set(node, this.#sheet.insertBefore(row(node), following));
+      if (!this.#drawn.has(node))
+        this.#drawn.set(node, this.#sheet.insertBefore(row(node, this.#hasSeveralLabels), following));
       following = this.#drawn.get(node);
       following.href = this.#linkOf(node);
       following.ariaCurrent = node === this.#selected ? "true" : null;
@@ -91,7 +110,7 @@ export class TreePane {
   }
 }
 
-function row(node) {
+function row(node, hasSeveralLabels) {
   const { turn } = node;
   const element = h(
     "a.row",
@@ -101,7 +120,9 @@ function row(node) {
       h(
         "span.head",
         h("b", `#${node.number}`),
-        flags(turn),
+        turnFlags(turn),
+        rewardBadge(turn),
+        hasSeveralLabels && labelBadge(turn),
         turn.modalities.map((modality) => badge("media", modality)),
         h("span.end", { title: "Tokens from the root through this turn" }, count(turn.end)),
       ),
