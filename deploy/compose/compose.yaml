@@ -18,8 +18,9 @@ services:
     # Routed experts are a start-up error on a dense model: leave that flag out of ENGINE_FLAGS there.
     command: >-
       ${MODEL:-Qwen/Qwen3-VL-30B-A3B-Instruct}
+      --revision ${REVISION:-main}
       --host 0.0.0.0 --port 8000
-      --enable-scale-out --logprobs-mode processed_logprobs --disable-uvicorn-access-log
+      --enable-scale-out --logprobs-mode processed_logprobs --disable-uvicorn-access-log --enable-prompt-tokens-details
       --weight-transfer-config.backend=nccl
       ${ENGINE_FLAGS---enable-return-routed-experts --max-model-len 32768}
     environment:
@@ -51,6 +52,7 @@ services:
     environment:
       HF_TOKEN: ${HF_TOKEN:-}
       TURNBRIDGE_MODEL: ${MODEL:-Qwen/Qwen3-VL-30B-A3B-Instruct}
+      TURNBRIDGE_REVISION: ${REVISION:-main}
       TURNBRIDGE_API_KEY: ${TURNBRIDGE_API_KEY:-}
       TURNBRIDGE_ENGINE_URL: http://engine:8000
       TURNBRIDGE_ENGINE_API_KEY: ${ENGINE_API_KEY:-}

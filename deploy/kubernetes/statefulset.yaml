@@ -39,6 +39,7 @@ spec:
             - --enable-scale-out
             - --logprobs-mode=processed_logprobs
             - --disable-uvicorn-access-log
+            - --enable-prompt-tokens-details
             - --weight-transfer-config.backend=nccl
           env:
             - name: MODEL

@@ -20,7 +20,7 @@ from turnbridge.engine.launcher import ChildEngine
 from turnbridge.errors import StartupError
 from turnbridge.logs import configure_logging
 from turnbridge.render import Renderer
-from turnbridge.service import Service
+from turnbridge.service import Service, load_renderer
 from turnbridge.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,7 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Raises `StartupError` when the service cannot start, or its child engine dies."""
-    renderer = Renderer.load(
-        settings.model,
-        profile=settings.profile,
-        chat_template=settings.chat_template,
-        trust_remote_code=settings.trust_remote_code,
-    )
+    renderer = load_renderer(settings)
     configure_logging(settings.log_level)
     _tune_process(settings)
     uvloop.run(_run(settings, renderer))
@@ -61,7 +56,7 @@ async def _run(settings: Settings, renderer: Renderer) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    child = None if settings.engine_url else ChildEngine(settings, renderer.config)
+    child = None if settings.engine_url else ChildEngine(settings, renderer.config, renderer.engine_flags)
     async with AsyncExitStack() as stack:
         if child:
             stack.push_async_callback(child.stop)

@@ -19,6 +19,7 @@ from turnbridge.history.digests import digest
 from turnbridge.logs import fields
 from turnbridge.metrics import Metrics
 from turnbridge.render import Renderer
+from turnbridge.render.model_files import load_model_files
 from turnbridge.rollout.records import ModelIdentity
 from turnbridge.settings import Settings
 from turnbridge.speech.plan import resolve_speech
@@ -40,6 +41,17 @@ _ARCHITECTURE_KEYS = (
 )
 
 
+def load_renderer(settings: Settings) -> Renderer:
+    files = load_model_files(
+        settings.model,
+        revision=settings.revision,
+        tokenizer_name=settings.tokenizer,
+        tokenizer_revision=settings.tokenizer_revision,
+        trust_remote_code=settings.trust_remote_code,
+    )
+    return Renderer(files, settings.profile, settings.chat_template)
+
+
 def _identify(renderer: Renderer) -> ModelIdentity:
     """The architecture is the model's type and its language model's sizes, which saving a checkpoint again keeps."""
     config: dict[str, Any] = renderer.config
@@ -57,6 +69,8 @@ class Service:
         self.settings = settings
         self.renderer = renderer
         self.is_draining = False
+        if renderer.no_media:
+            log.warning("the model is served for text only", extra=fields(cause=renderer.no_media))
         self.store = store = Store(settings, _identify(renderer))
         self.metrics = metrics = Metrics()
         policy = Policy(store, waits_for_version=settings.wait_for_policy)

@@ -42,6 +42,9 @@ class Settings(BaseSettings):
     )
 
     model: str = Field(description="A Hub name or a folder.")
+    revision: str | None = Field(None, description="The model's branch, tag or commit on the Hub.")
+    tokenizer: str | None = Field(None, description="A Hub name or a folder to take the tokenizer and template from.")
+    tokenizer_revision: str | None = Field(None, description="The tokenizer's own revision, if it is not the model's.")
     profile: Path | None = Field(None, description="A model profile, laid over the built-in ones.")
     chat_template: Path | None = Field(None, description="A Jinja chat template to use in place of the model's.")
     trust_remote_code: bool = Field(

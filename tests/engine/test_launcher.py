@@ -18,6 +18,7 @@ from tests.engine.processes import until_gone
 from tests.support.paths import MODELS
 from tests.support.real_engine import free_port
 from turnbridge.engine import launcher
+from turnbridge.engine.flags import with_engine_flags
 from turnbridge.engine.launcher import ChildEngine
 from turnbridge.errors import StartupError
 from turnbridge.settings import Settings
@@ -58,7 +59,8 @@ async def report_of(command):
 
 @contextlib.asynccontextmanager
 async def started(command, config=None, **settings):
-    child = ChildEngine(Settings(**{"model": "org/model", "engine_command": command} | settings), config or {})
+    settings = with_engine_flags(Settings(**{"model": "org/model", "engine_command": command} | settings))
+    child = ChildEngine(settings, config or {})
     await child.start()
     try:
         yield child
@@ -74,7 +76,8 @@ async def test_by_default_the_child_is_on_a_private_socket(program, monkeypatch,
         report, path = await report_of(command), Path(child.url.removeprefix("unix:"))
         assert report["flags"] == [
             *["serve", "org/model", "--enable-scale-out", "--logprobs-mode", "processed_logprobs"],
-            *["--disable-uvicorn-access-log", "--uds", str(path), "--seed", "1"],
+            *["--disable-uvicorn-access-log", "--enable-prompt-tokens-details", "--max-model-len=auto"],
+            *["--uds", str(path), "--seed", "1"],
         ]
         wanted = {"VLLM_API_KEY": "secret", "VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
         assert {name: report["env"][name] for name in wanted} == wanted
@@ -159,6 +162,30 @@ async def test_media_and_the_users_flags_stay_out_of_the_log(program, caplog):
     assert "secret" not in caplog.text
 
 
+@pytest.mark.parametrize("given", [["--hf-token", "hf_secret"], ["--hf_token=hf_secret"], ["--hf-tok", "hf_secret"]])
+async def test_a_hub_token_reaches_the_child_as_a_variable_and_nowhere_else(program, caplog, given):
+    caplog.set_level(logging.INFO, "turnbridge.engine.child")
+    command = program("print('token:', os.environ['HF_TOKEN'])" + STAND_IN)
+    async with started(command, engine_args=["--seed", "-1", *given, "--enforce-eager"]):
+        report = await report_of(command)
+    assert (report["env"]["HF_TOKEN"], report["flags"][-3:]) == ("hf_secret", ["--seed", "-1", "--enforce-eager"])
+    assert "token: ..." in caplog.messages
+    assert "hf_secret" not in caplog.text + str(report["flags"])
+
+
+async def test_the_child_gets_the_checkpoint_that_the_service_reads(program):
+    async with started(command := program(), revision="v2", tokenizer="org/other"):
+        assert {"--revision=v2", "--tokenizer=org/other"} <= set((await report_of(command))["flags"])
+
+
+async def test_no_default_wins_over_a_config_file(program, tmp_path):
+    config = tmp_path / "vllm.yaml"
+    config.write_text("max_model_len: 100\nenable-prompt-tokens-details: false\npipeline-parallel-size: 2")
+    async with started(command := program(), MOE, engine_args=["--config", str(config)]):
+        flags = (await report_of(command))["flags"]
+    assert not {"--max-model-len=auto", "--enable-prompt-tokens-details", ROUTING} & set(flags)
+
+
 async def test_a_killed_child_is_noticed_while_its_worker_lives(program):
     async with started(command := program()) as child:
         pid, worker = (await report_of(command))["pids"]
@@ -196,8 +223,8 @@ async def test_what_cannot_start_says_why(program, monkeypatch, tmp_path):
         return str(caught.value)
 
     assert "not a program" in await refusal(str(tmp_path / "missing"))
-    assert "use --engine-port" in await refusal(program(), engine_args=["--port=8000"])
-    assert "use --engine-api-key" in await refusal(program(), engine_args=["--api_key", "secret"])
+    assert "Use --engine-port" in await refusal(program(), engine_args=["--port=8000"])
+    assert "Use --engine-api-key" in await refusal(program(), engine_args=["--api_key", "secret"])
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in await refusal(program(), engine_port=taken.getsockname()[1])
     Path(broken := program()).write_bytes(b"\0")

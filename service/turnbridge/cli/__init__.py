@@ -16,7 +16,7 @@ def main() -> None:
 
 
 app.command(cls=ServeCommand)(serve)
-app.command()(check)
+app.command(cls=ServeCommand)(check)
 app.command()(audit)
 app.command("list")(list_rollouts)
 app.command()(export)

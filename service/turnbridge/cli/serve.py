@@ -1,5 +1,6 @@
 """`turnbridge serve`. Its flags are made from the settings, so each is declared once."""
 
+import os
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from turnbridge.engine.flags import hub_token, with_engine_flags
 from turnbridge.errors import StartupError
 from turnbridge.settings import Settings, load_settings
 
@@ -23,9 +25,14 @@ class ServeCommand(TyperCommand):
 def settings_from(ctx: typer.Context) -> Settings:
     flags = ctx.params | {"engine_args": ctx.meta["engine_args"]}
     config = flags.pop("config")
-    return load_settings(
-        {name: value for name, value in flags.items() if value not in (None, ())}, config and Path(config)
-    )
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    return prepared(load_settings(given, config and Path(config)))
+
+
+def prepared(settings: Settings) -> Settings:
+    """With what vLLM's flags say about the checkpoint, and their token where the Hub's client looks for it."""
+    os.environ.update(hub_token(settings.engine_args))
+    return with_engine_flags(settings)
 
 
 def serve(ctx: typer.Context, **_: Any) -> None:

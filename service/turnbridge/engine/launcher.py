@@ -1,6 +1,5 @@
 """vLLM as a child process: the flags that the bridge needs, its output in our log, and no life beyond ours."""
 
-import argparse
 import asyncio
 import collections
 import concurrent.futures
@@ -16,13 +15,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from turnbridge.engine.errors import NEEDS_NEWER, without_media
+from turnbridge.engine.flags import SHARED, flag_of, hub_token, read_flags, routing_obstacle, without_token
 from turnbridge.errors import StartupError
 from turnbridge.settings import Settings
 
@@ -35,12 +35,6 @@ _CAUSE_SECONDS = 120  # output from longer before an exit does not explain it
 # closes and the whole group goes with it, vLLM's workers included. $1 is the socket's folder.
 _WATCHDOG = 'trap "" TERM; read _; kill -TERM 0; rm -rf -- "$1"; sleep 5; kill -KILL 0'
 
-_OWNED_FLAGS = {
-    "--host": "--engine-host",
-    "--port": "--engine-port",
-    "--uds": "--engine-port",
-    "--api-key": "--engine-api-key",
-}
 _TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _EXPERT_COUNTS = ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts")
 
@@ -56,13 +50,16 @@ class _Line(Struct, frozen=True):
 
 
 class ChildEngine:
-    """`config` is the checkpoint's config.json. `url` is known once `start` has returned."""
+    """`config` is the checkpoint's config.json, and `needed` the flags that its layout calls for.
 
-    def __init__(self, settings: Settings, config: dict[str, Any]) -> None:
+    `url` is known once `start` has returned.
+    """
+
+    def __init__(self, settings: Settings, config: dict[str, Any], needed: Sequence[str] = ()) -> None:
         self.url = ""
         self._settings = settings
         model = os.path.expanduser(settings.model)  # noqa: PTH111 (a Hub name is no path)
-        self._command = [_find_program(settings.engine_command), "serve", model, *_flags(settings, config)]
+        self._command = [_find_program(settings.engine_command), "serve", model, *_flags(settings, config), *needed]
         self._output: collections.deque[_Line] = collections.deque(maxlen=500)
         self._exited: concurrent.futures.Future[str] = concurrent.futures.Future()
         self._folder = ""
@@ -71,7 +68,7 @@ class ChildEngine:
 
     async def start(self) -> None:
         """Start the child. It answers at `url` only once it has loaded the model."""
-        command = [*self._command, *self._choose_address()]
+        command, environment = [*self._command, *self._choose_address()], _environment(self._settings)
         logger.info("starting %s", shlex.join(command))  # without the user's flags, which may hold a token
         # A process group of their own keeps a terminal's Ctrl-C from them, so that admitted turns can finish.
         self._watchdog = subprocess.Popen(
@@ -83,8 +80,8 @@ class ChildEngine:
         )
         try:
             self._child = subprocess.Popen(
-                [*command, *self._settings.engine_args],
-                env=_environment(self._settings),
+                [*command, *without_token(self._settings.engine_args)],
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -94,7 +91,7 @@ class ChildEngine:
         except OSError as error:
             await self.stop()
             raise StartupError(f"cannot start {command[0]}: {error}") from error
-        threading.Thread(target=self._follow, args=[self._child], daemon=True).start()
+        threading.Thread(target=self._follow, args=[self._child, environment.get("HF_TOKEN")], daemon=True).start()
 
     async def wait(self) -> str:
         """Return when the child has exited, with the cause."""
@@ -132,18 +129,19 @@ class ChildEngine:
         self.url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
         return ["--host", host, "--port", str(port)]
 
-    def _follow(self, child: subprocess.Popen[str]) -> None:
-        reader = threading.Thread(target=self._read, args=[child], daemon=True)
+    def _follow(self, child: subprocess.Popen[str], token: str | None) -> None:
+        reader = threading.Thread(target=self._read, args=[child, token], daemon=True)
         reader.start()
         status = child.wait()
         reader.join(timeout=1)  # a worker that outlives the child keeps the pipe open
         self._exited.set_result(_describe_exit(status, self._output.copy()))
 
-    def _read(self, child: subprocess.Popen[str]) -> None:
+    def _read(self, child: subprocess.Popen[str], token: str | None) -> None:
         assert child.stdout
         with child.stdout as lines:
             for line in lines:
-                if (parts := _LOG_LINE.match(without_media(line).rstrip())) and parts["text"]:
+                text = without_media(line.replace(token, "...") if token else line)
+                if (parts := _LOG_LINE.match(text.rstrip())) and parts["text"]:
                     self._output.append(_Line(time.monotonic(), parts["process"], parts["text"]))
                     logger.info("%s", parts[0])
 
@@ -166,43 +164,27 @@ def _find_program(command: str | None) -> str:
 
 def _flags(settings: Settings, config: dict[str, Any]) -> list[str]:
     """The bridge's own flags. The user's come later on the command line, so theirs win."""
-    theirs = _spell_plainly(settings.engine_args)
-    for flag, setting in _OWNED_FLAGS.items():
-        if flag in theirs:
-            raise StartupError(f"turnbridge sets vLLM's {flag} itself: use {setting}, before the --")
+    theirs = read_flags(settings.engine_args)
     flags = ["--enable-scale-out", "--logprobs-mode", settings.logprobs_mode, "--disable-uvicorn-access-log"]
-    if _is_moe(config):
-        if obstacle := _routing_obstacle(theirs):
+    # These two are left out where the user has chosen, since they would win over a --config file.
+    if "--no-enable-prompt-tokens-details" not in theirs:
+        flags.append("--enable-prompt-tokens-details")
+    if "--max-model-len" not in theirs:  # or vLLM refuses to start where the model's full context does not fit
+        flags.append("--max-model-len=auto")
+    for name in SHARED:
+        if value := getattr(settings, name):
+            flags.append(f"{flag_of(name)}={os.path.expanduser(value)}")  # noqa: PTH111
+    if is_moe(config):
+        if obstacle := routing_obstacle(theirs):
             logger.warning("samples will have no routed experts, because of %s", obstacle)
         else:
             flags.append("--enable-return-routed-experts")
     return flags
 
 
-def _spell_plainly(arguments: list[str]) -> list[str]:
-    """vLLM takes `--a_b=1` for `--a-b 1`."""
-    plain = []
-    for argument in arguments:
-        flag, *value = argument.split("=", 1)
-        plain += [flag.replace("_", "-"), *value] if argument.startswith("-") else [argument]
-    return plain
-
-
-def _is_moe(config: dict[str, Any]) -> bool:
+def is_moe(config: dict[str, Any]) -> bool:
     nested = (config[name] for name in _TEXT_CONFIGS if isinstance(config.get(name), dict))
-    return any(config.get(name) for name in _EXPERT_COUNTS) or any(map(_is_moe, nested))
-
-
-def _routing_obstacle(arguments: list[str]) -> str | None:
-    """The user's flag, if any, with which vLLM would refuse to start if it had to return routed experts."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--pipeline-parallel-size", "-pp", nargs="?", default="1")
-    parser.add_argument("--prefill-context-parallel-size", "-pcp", nargs="?", default="1")
-    for name, size in vars(parser.parse_known_args(arguments)[0]).items():
-        if size != "1":
-            return f"--{name.replace('_', '-')} {size}"
-    switches = ("--no-enable-prefix-caching", "--no-enable-return-routed-experts")
-    return next((switch for switch in switches if switch in arguments), None)
+    return any(config.get(name) for name in _EXPERT_COUNTS) or any(map(is_moe, nested))
 
 
 def _socket_folder() -> str:
@@ -214,12 +196,13 @@ def _environment(settings: Settings) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("TURNBRIDGE_")}
     defaults = {"VLLM_MAX_STOP_STRINGS": "1024"}  # vLLM takes 4, and harnesses send more
     defaults["VLLM_RPC_BASE_PATH"] = _socket_folder()
-    flags = _spell_plainly(settings.engine_args)
-    if "--enable-lora" in flags and {"--api-server-count", "-asc", "--data-parallel-size", "-dp"}.isdisjoint(flags):
+    flags = read_flags(settings.engine_args)
+    if "--enable-lora" in flags and {"--api-server-count", "--data-parallel-size"}.isdisjoint(flags):
         defaults["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"  # with several API servers, vLLM would refuse to start
     return (
         defaults
         | inherited
+        | hub_token(settings.engine_args)
         | {
             "VLLM_API_KEY": settings.engine_api_key or "",  # not a flag, which every user of the machine could read
             "VLLM_SERVER_DEV_MODE": "1",  # the weight routes; without --engine-port, only our user can reach them

@@ -68,15 +68,26 @@ def read_template(path: Path) -> str:
     return template
 
 
-def load_model_files(model: str, *, trust_remote_code: bool = False) -> ModelFiles:
-    folder = _folder(model, FILES + OWN_CODE_FILES * trust_remote_code)
-    config = _read_json(folder / "config.json") or _read_json(folder / "params.json")
+def load_model_files(
+    model: str,
+    *,
+    revision: str | None = None,
+    tokenizer_name: str | None = None,
+    tokenizer_revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> ModelFiles:
+    """As in vLLM, the template goes with the tokenizer, whose revision is by default the model's."""
+    patterns = FILES + OWN_CODE_FILES * trust_remote_code
+    folder = model_folder = _folder(model, revision, patterns)
+    if tokenizer_name or tokenizer_revision:
+        folder = _folder(tokenizer_name or model, tokenizer_revision or revision, patterns)
+    config = _read_json(model_folder / "config.json") or _read_json(model_folder / "params.json")
     tekken = next(folder.glob("tekken.json"), None)
-    tokenizer, backend = _load_tokenizer(model, folder, trust_remote_code)
+    tokenizer, backend = _load_tokenizer(tokenizer_name or model, folder, trust_remote_code)
 
     flags, no_media = ["--trust-remote-code"] * trust_remote_code, None
-    if tekken and (folder / "params.json").exists():
-        if any(folder.glob("*processor_config.json")):
+    if tekken and (model_folder / "params.json").exists():
+        if any(model_folder.glob("*processor_config.json")):
             flags += TRANSFORMERS_LAYOUT
         elif config.keys() & {"vision_config", "vision_encoder", "multimodal"}:
             no_media = "Mistral's own layout is served for text only. Media needs a checkpoint in transformers' layout."
@@ -85,7 +96,7 @@ def load_model_files(model: str, *, trust_remote_code: bool = False) -> ModelFil
     if not (folder / "chat_template.jinja").exists():
         # Older multimodal checkpoints keep the template that knows about media with the processor.
         template = _read_json(folder / "chat_template.json").get("chat_template", template)
-    generation = _read_json(folder / "generation_config.json")
+    generation = _read_json(model_folder / "generation_config.json")
     eos = [generation.get("eos_token_id", config_value(config, "eos_token_id")), tokenizer.eos_token_id]
     has_own_way = type(tokenizer).apply_chat_template is not TokenizersBackend.apply_chat_template
     return ModelFiles(
@@ -140,7 +151,7 @@ def _load_tokenizer(model: str, folder: Path, trust_remote_code: bool) -> tuple[
     return tokenizer, backend
 
 
-def _folder(model: str, patterns: list[str]) -> Path:
+def _folder(model: str, revision: str | None, patterns: list[str]) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path
@@ -150,12 +161,11 @@ def _folder(model: str, patterns: list[str]) -> Path:
         raise StartupError(f"There is no folder {model}.")
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(model, allow_patterns=patterns))
+            return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client passes on its HTTP library's errors too
         cause = str(error).strip().partition("\n")[0]
-        raise StartupError(
-            f"{model} is not a folder, and the Hub did not give a model of that name: {cause}"
-        ) from error
+        wanted = f"its revision {revision}" if revision else "a model of that name"
+        raise StartupError(f"{model} is not a folder, and the Hub did not give {wanted}: {cause}") from error
 
 
 def _read_json(path: Path) -> dict[str, Any]:

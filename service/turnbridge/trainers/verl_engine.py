@@ -33,7 +33,7 @@ from turnbridge.client import AsyncClient
 from turnbridge.client.images import as_sampled
 from turnbridge.engine.protocol import GENERATE, UNNAMED
 from turnbridge.render import Renderer
-from turnbridge.service import Service
+from turnbridge.service import Service, load_renderer
 from turnbridge.settings import Settings
 from turnbridge.turn.completion import completed_stop
 from turnbridge.wire.events import event
@@ -330,12 +330,7 @@ class EmbeddedService:
         async with AsyncExitStack() as stack:
             try:
                 settings = Settings(**given)
-                renderer = Renderer.load(
-                    settings.model,
-                    profile=settings.profile,
-                    chat_template=settings.chat_template,
-                    trust_remote_code=settings.trust_remote_code,
-                )
+                renderer = load_renderer(settings)
                 self._engine = engine = VerlEngine(backend, renderer)
                 url = await stack.enter_async_context(engine.listening())
                 service = Service(settings.model_copy(update={"engine_api_key": engine.key}), renderer, [url])

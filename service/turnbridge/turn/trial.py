@@ -100,6 +100,8 @@ class MediaTrial:
                 return f"{glitch.message} It is tried again every minute."
             except BridgeError as error:
                 cause = ": ".join([error.message, *getattr(error, "__notes__", ())])
+                if needed := self._renderer.engine_flags:
+                    cause += f" An engine for this checkpoint needs {' '.join(needed)}."
             except Refusal as refusal:
                 if refusal.status in PAUSED:
                     unanswered.clear()
