@@ -87,9 +87,12 @@ def _check_depth(value: Any, settings: Settings, origin: str = "") -> None:
 class Intake:
     """Turns one request's messages into `Message`s, and collects their files by hash."""
 
-    def __init__(self, modalities: Collection[Modality], settings: Settings, body: bytes = b"") -> None:
+    def __init__(
+        self, modalities: Collection[Modality], settings: Settings, body: bytes = b"", no_media: str | None = None
+    ) -> None:
+        """`no_media` says why a model that takes media is served without."""
         self.files: dict[str, MediaFile] = {}
-        self._modalities = modalities
+        self._modalities, self._no_media = modalities, no_media
         self._settings = settings
         self._split = body if isinstance(body, SplitBody) else SplitBody()
         self.num_media = 0
@@ -142,7 +145,7 @@ class Intake:
     def attachment(self, modality: Modality, text: str, origin: str, *, bare: bool = False) -> Attachment:
         if modality not in self._modalities:
             takes = " and ".join(["text", *sorted(self._modalities)])
-            raise UnsupportedContent(f"This model takes no {modality}, only {takes}.", origin)
+            raise UnsupportedContent(self._no_media or f"This model takes no {modality}, only {takes}.", origin)
         self.num_media += 1
         if self.num_media > self._settings.max_media:
             raise TooLarge(f"A request may hold {self._settings.max_media} media items (max_media).", origin)

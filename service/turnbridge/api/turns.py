@@ -51,7 +51,8 @@ async def post_turn(request: web.Request) -> web.StreamResponse:
 async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
     service, key = request.app[SERVICE], idempotency_key(request)
     sent = await decode_body(request, body := await read_body(request), TurnBody)
-    intake, sampling = Intake(service.renderer.modalities, service.settings, body), sent.sampling or Sampling()
+    intake = Intake(service.renderer.modalities, service.settings, body, service.renderer.no_media)
+    sampling = sent.sampling or Sampling()
     messages = await offload(len(body) + intake.cost, intake.messages, sent.messages)
     extras = [
         *filter(None, (sent.label, sent.continue_final_message)),

@@ -88,7 +88,7 @@ class _Reader:
     ) -> None:
         self._body, self._hit, self._kind = body, hit, kind
         self._rollout, self._renderer, self._settings = rollout, renderer, settings
-        self._intake = Intake(renderer.modalities, settings, body.data)
+        self._intake = Intake(renderer.modalities, settings, body.data, renderer.no_media)
         self._intake.num_media = hit.prefix.num_media if hit else 0
         self._num_skipped = hit.prefix.num_items if hit else 0
         self._size = len(body.data) - (hit.prefix.size if hit else 0)
