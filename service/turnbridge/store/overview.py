@@ -14,14 +14,15 @@ from turnbridge.wire.overview import MAX_BINS, MAX_SLICES, Bin, Overview, Slice,
 _COLUMNS = "finished, failed, num_cut, num_forks, num_bad_calls, reward, num_tokens, num_sampled, weight_versions"
 _TALLY = """count(*), sum(finished), sum(failed), sum(num_cut > 0), sum(num_forks > 0), sum(num_bad_calls > 0),
     count(reward), total(reward), sum(num_tokens), sum(num_sampled)"""
-_MAX_VALUE_CHARS = 2048  # a longer value, such as a whole prompt, makes no label and no link
+_MAX_VALUE_CHARS = 300  # a longer value, such as a whole prompt, makes no label and would fill the memory
 
 
 def read_overview(db: sqlite3.Connection, by: str, where: str, values: list[Any]) -> Overview:
     """`by` is SQL for a JSON list that starts with a rollout's value. `values` are those of `by`, then of `where`."""
     db.execute("PRAGMA temp_store = MEMORY")
     # One pass over the filters, and every figure is of the same moment.
-    db.execute(f"CREATE TEMP TABLE matched AS SELECT {_COLUMNS}, {by} AS slice FROM rollouts WHERE {where}", values)
+    columns = f"{_COLUMNS}, substr({by}, 1, {_MAX_VALUE_CHARS + 1}) AS slice"
+    db.execute(f"CREATE TEMP TABLE matched AS SELECT {columns} FROM rollouts WHERE {where}", values)
     total = db.execute(f"SELECT {_TALLY} FROM matched").fetchone()
     return Overview(
         total=Tally(*total) if total[0] else Tally(*[0] * len(total)),
