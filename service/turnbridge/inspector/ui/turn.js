@@ -4,6 +4,7 @@ import { comparedSides } from "./difference.js";
 import { badge, clip, count, fact, h, show, sum, time, words } from "./dom.js";
 import { labelBadge, rewardBadge, turnFlags } from "./flags.js";
 import { messageBox } from "./messages.js";
+import { speechPanel } from "./speech.js";
 import { hue, leastLikely, tokenSheet } from "./tokens.js";
 
 const LONG = 400; // text tokens in a prompt that may push its reply off the screen
@@ -21,6 +22,7 @@ export function turnCard(node, next, view, context) {
     turn.fork && forkPanel(view, context),
     turn.tool_call_errors.map(({ kind, detail }) => h("p.problem", h("b", `Tool call: ${words(kind)}. `), detail)),
     sheet.element,
+    turn.speech && speechPanel(turn.speech, context),
     footing(
       view,
       context,
