@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks import arena, bounds, compare, inputs, profiles
+from benchmarks import arena, bounds, bursts, compare, inputs, profiles
 from benchmarks.flat import flat
 from benchmarks.paths import paths, store
 from benchmarks.plot import plot
@@ -26,7 +26,7 @@ from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs/performance.md"
 PLOT = "performance.png"
-SCENARIOS = bounds.SCENARIOS
+SCENARIOS = bursts.SCENARIOS | bounds.SCENARIOS
 PROFILED = {
     "tools": ["native"],
     "long": ["chat"],

@@ -46,6 +46,8 @@ class Arena:
         self.server = servers.Turnbridge(process.url, process.popen.pid, http, folder, 0)
         """With the operator's key."""
         self.answers = Counter()
+        self.remark = ""
+        """Stands after the answers."""
         self.seconds = self.wait = self.health = self.memory = self.disk = None
         self._meter = Meter(process.popen.pid)
 
@@ -126,6 +128,7 @@ def _row(scenario, arena):
     if scenario.answers and not arena.answers.keys() <= set(scenario.answers):
         missed.append("answers")
     answers = ", ".join(f"{count:,} x {answer}" for answer, count in sorted(arena.answers.items(), key=str))
+    answers += arena.remark and f", {arena.remark}"
     times = ["" if took is None else "failed" if took == math.inf else ms(took) for took in (arena.wait, arena.health)]
     judged = verdict(not missed) + (f": {', '.join(missed)}" if missed else "")
     return [scenario.title, answers, f"{arena.seconds:.1f} s", *times, size(arena.memory), size(arena.disk), judged]

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import socket
 import sys
 import time
 import zlib
 from array import array
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
 import uvloop
@@ -16,8 +17,10 @@ from benchmarks import inputs
 from benchmarks.processes import child, new_session, raise_file_limit
 from tests.support.fake_engine import FakeEngine, Routing
 from tests.support.fake_engine.routes import Routes
+from turnbridge.engine.protocol import GENERATE
 
 ROUTING = Routing(layers=48, top_k=8, experts=128)
+_BURST_REQUEST_BYTES = 1000
 _LABEL_TOKENS = 20  # the end of a prompt that holds the step's label and the generation prompt
 
 
@@ -30,6 +33,27 @@ class Traffic(msgspec.Struct):
     seconds: list[float] = []
 
 
+class _Burst:
+    """Gives every copy of one request the same ready answer, all at once. No real engine could write them so fast."""
+
+    def __init__(self, request, body, headers):
+        self.request, self.num_waiting, self.released = request, 0, asyncio.Event()
+        self._body = memoryview(body)
+        self._headers = {name: headers[name] for name in ("Content-Type", "Content-Length") if name in headers}
+
+    async def answer(self, request):
+        self.num_waiting += 1
+        # Thousands of full send buffers would use up the TCP memory of a small machine, and stall all its connections.
+        request.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+        await self.released.wait()
+        response = web.StreamResponse(headers=self._headers)
+        await response.prepare(request)
+        with suppress(ConnectionError):
+            for at in range(0, len(self._body), 2**18):
+                await response.write(self._body[at : at + 2**18])
+        return response
+
+
 class _Server:
     def __init__(self, model):
         options = {"routing": ROUTING, "media_tokens": inputs.SCREEN_TOKENS, "max_model_len": 2**20, "record": False}
@@ -38,6 +62,8 @@ class _Server:
         source = inputs.source_code()
         self._code_ids = self._encode("".join(source[at : at + 4000] for at in range(0, len(source), 40_000)))
         self._traffic = Traffic()
+        self._last_request = b""
+        self._burst = None
 
     def _reply(self, exchange):
         """`reply_tokens` ids with the stop token: a piece of code, and then a call if the prompt offers tools."""
@@ -56,6 +82,10 @@ class _Server:
     @web.middleware
     async def _time(self, request, handler):
         started, num_probes = time.perf_counter(), self._engine.num_probes
+        if request.path.endswith("/generate") and (request.content_length or 0) < _BURST_REQUEST_BYTES:
+            self._last_request = await request.read()
+            if self._burst and self._last_request == self._burst.request:
+                return await self._burst.answer(request)
         response = await handler(request)
         if request.path.endswith("/generate") and response.status == 200 and self._engine.num_probes == num_probes:
             self._traffic.seconds.append(time.perf_counter() - started)
@@ -65,10 +95,25 @@ class _Server:
         traffic, self._traffic = self._traffic, Traffic()
         return web.Response(body=msgspec.json.encode(traffic))
 
+    async def _hold_burst(self, request):
+        url, body = request.url.with_path(GENERATE), self._last_request
+        async with new_session() as http, http.post(url, json=json.loads(body), raise_for_status=True) as first:
+            self._burst = _Burst(body, await first.read(), first.headers)
+        return web.Response()
+
+    async def _release_burst(self, request):
+        """Once `count` requests wait."""
+        while self._burst.num_waiting < (await request.json())["count"]:
+            await asyncio.sleep(0.05)
+        self._burst.released.set()
+        return web.Response()
+
     async def run(self):
         app = Routes(self._engine).app()
         app.middlewares.append(self._time)
         app.router.add_post("/traffic", self._take_traffic)
+        app.router.add_post("/burst/hold", self._hold_burst)
+        app.router.add_post("/burst/release", self._release_burst)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=8192).start()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import anthropic
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.support.media import data_url, image_part, text_part
 
@@ -101,7 +102,7 @@ class Chat(Harness):
 
     def create(self, body):
         if self.stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for chunk in self.client.chat.completions.create(
                 **body, stream=True, stream_options={"include_usage": True}
             ):

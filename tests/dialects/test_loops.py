@@ -127,7 +127,7 @@ async def test_text_is_streamed_before_the_reply_ends_and_silence_is_filled(star
     engine.fail(Hold(after=3))
     async with harness.api.http.post(harness.url, json=harness.body() | {"stream": True}) as response:
         assert response.content_type == "text/event-stream"
-        await response.content.readuntil(b'" beta"')
+        await response.content.readuntil(b'"alpha"')
         await response.content.readuntil(b"event: ping\n" if kind is Messages else b": keep-alive\n")
         assert await harness.turns() == []
         engine.release()

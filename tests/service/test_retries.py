@@ -142,7 +142,7 @@ async def test_a_keyed_turn_that_fails_with_no_caller_is_counted(api, engine):
 
 async def test_a_stream_sends_tokens_as_they_come_and_keep_alives_between(start, engine):
     api = await start(keepalive_interval=0.02)
-    rollout = await api.create()
+    rollout = await api.create(stream_interval=1)
     engine.fail(Hold(3))
     events, token_ids = api.events(rollout, None, "Hi"), []
     while len(token_ids) < 3:

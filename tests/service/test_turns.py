@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.fake_engine import Routing, sampling_mask
-from tests.support.media import image, image_part, text_part, user
+from tests.support.media import image, image_part, noise_image, text_part, user
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact, refused
 from tests.support.service import QWEN, load_renderer, routing_of
 
@@ -176,3 +176,30 @@ async def test_concurrent_siblings_are_branches_and_shared_tokens_train_once(api
         assert sample["token_ids"] == root["token_ids"] + leaf["token_ids"]
         assert sample["mask"] == [value and number == 0 for value in root["mask"]] + leaf["mask"]
     assert not leaves
+
+
+@pytest.mark.parametrize(("options", "sizes"), [({}, [1, 64, 64, 21]), ({"stream_interval": 1}, [1] * 150)])
+async def test_a_stream_comes_in_pieces_of_the_rollouts_interval(api, engine, options, sizes):
+    engine.options.reply_tokens = 150
+    events = [data async for name, data in api.events(await api.create(**options), None, "Hi") if name == "delta"]
+    assert [len(delta["token_ids"]) for delta in events if delta["token_ids"]] == sizes
+    assert events[0]["content"]
+
+
+async def test_what_a_reply_omits_is_stored_all_the_same(api, engine):
+    rollout, headers = await api.create(), {"Idempotency-Key": "once"}
+    body = {"parent": None, "messages": [user(image_part(noise_image(1)), "Hi")]}
+    plain, bare, whole = [
+        await api.call("POST", f"/rollouts/{rollout}/turns", body | {"omit": omit}, headers=headers)
+        for omit in (["routed_experts"], ["tail"], [])
+    ]
+    assert_exact(whole, engine.completed[-1], engine)
+    assert plain == whole | {"routed_experts": None}
+    first = whole["usage"]["prompt_tokens"]
+    arrays = {
+        key: whole[key][first:] for key in ("token_ids", "sampled", "mask", "is_content", "logprobs", "temperatures")
+    }
+    nothing = dict.fromkeys(("routed_experts", "renderer_token_ids", "mm_token_type_ids"))
+    assert bare == whole | arrays | nothing | {"start": first, "media": []}
+    with refused(400, "invalid_request", "omit[0]"):
+        await api.call("POST", f"/rollouts/{rollout}/turns", body | {"omit": ["mask"]})

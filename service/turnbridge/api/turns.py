@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 
 from aiohttp import web
+from msgspec import structs
 
 from turnbridge.api.access import TICKET
 from turnbridge.api.http import (
@@ -29,7 +30,7 @@ from turnbridge.dialects.base import HOLE, ReplyWriter
 from turnbridge.errors import BridgeError
 from turnbridge.history.digests import digest
 from turnbridge.intake import Intake
-from turnbridge.rollout.flatten import reply_turn, wire_turn
+from turnbridge.rollout.flatten import wire_turn, without
 from turnbridge.store import Rollout
 from turnbridge.turn.inflight import PendingTurn
 from turnbridge.turn.plan import Prompt, StoredTurn, TurnRequest
@@ -66,6 +67,7 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
         sampling=sampling,
         stream=bool(sent.stream),
         continues=bool(sent.continue_final_message),
+        omit=sent.omit or (),
         label=sent.label,
         speech=sent.speech,
         trace=trace_headers(request),
@@ -103,7 +105,7 @@ async def answer(
     with service.turns.watch(rollout, siblings, changed, is_draining=service.is_draining) as pending:
         request[TURN_ID] = pending[0].turn_id
         request[TICKET].keyed_turns = [turn.task for turn in pending if turn.key and turn.task]
-        reply = _Reply(request, rollout, pending, writer, is_stream=siblings[0].stream)
+        reply = _Reply(request, rollout, pending, writer, siblings[0])
         with suppress(ConnectionError):
             if await reply.send(changed):
                 for turn in pending:
@@ -122,14 +124,13 @@ class _Reply:
         rollout: Rollout,
         pending: list[PendingTurn],
         writer: ReplyWriter,
-        *,
-        is_stream: bool,
+        asked: TurnRequest,
     ) -> None:
-        self.response = web.StreamResponse(headers=_STREAM_HEADERS) if is_stream else json_response(b"")
+        self.response = web.StreamResponse(headers=_STREAM_HEADERS) if asked.stream else json_response(b"")
         self._request, self._rollout = request, rollout
         self._pending = pending
         self._writer = writer
-        self._is_stream = is_stream
+        self._is_stream, self._omit = asked.stream, asked.omit
         self._has_begun = False
         self._offsets = [0] * len(pending)
         """How much of each turn's deltas has gone out."""
@@ -210,6 +211,8 @@ class _Reply:
     # The end of a stream, or all of a whole reply
 
     async def _send_rest(self, turns: list[StoredTurn]) -> None:
+        if self._omit:
+            turns = [structs.replace(turn, record=without(turn.record, self._omit)) for turn in turns]
         num_bytes = sum(map(_reply_size, turns))
         cost = HEAVY if any(turn.lacks_routing for turn in turns) else num_bytes // 2
         with closing(Hold(self._request.app[SERVICE].engines.budget, self._rollout.id)) as hold:
@@ -228,7 +231,7 @@ class _Reply:
             await self.response.write_eof(data)
 
     def _rest(self, stored: list[StoredTurn]) -> Iterator[bytes]:
-        turns = [reply_turn(each.record, self._rollout.options, each.speech) for each in stored]
+        turns = [wire_turn(without(each.record, ["tail"]), self._rollout.options, each.speech) for each in stored]
         if not self._is_stream:
             assert self._pending[0].prompt
             yield from self._writer.whole(self._pending[0].prompt, turns)

@@ -15,7 +15,7 @@ from turnbridge.client.samples import Export, Sample, Turn
 from turnbridge.client.transport import MSGPACK, Request, Transport, decode, to_json, to_query
 from turnbridge.errors import BridgeError, InvalidRequest
 from turnbridge.wire.policy import PolicyStatus
-from turnbridge.wire.rollouts import Order, RolloutCreated, RolloutSummary, RolloutTree, TurnSummary
+from turnbridge.wire.rollouts import Omitted, Order, RolloutCreated, RolloutSummary, RolloutTree, TurnSummary
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.speech import SpeechOptions
 from turnbridge.wire.tokens import TurnDelta, oldest_version
@@ -108,6 +108,7 @@ class AsyncRollout:
         label: str | None = None,
         continue_final_message: bool | None = None,
         speech: Spoken = None,
+        omit: Sequence[Omitted] | None = None,
         **sampling: Any,
     ) -> Turn:
         """Send the new messages and get the reply. `parent=None` starts another root."""
@@ -118,6 +119,7 @@ class AsyncRollout:
             label=label,
             continue_final_message=continue_final_message,
             speech=speech,
+            omit=omit,
         )
         return self._went_on(await self._transport.fetch(request))
 
@@ -130,6 +132,7 @@ class AsyncRollout:
         label: str | None = None,
         continue_final_message: bool | None = None,
         speech: Spoken = None,
+        omit: Sequence[Omitted] | None = None,
         **sampling: Any,
     ) -> AsyncGenerator[TurnDelta | Turn]:
         """Like `turn`. It yields pieces of the reply as they are sampled, and last the turn."""
@@ -140,6 +143,7 @@ class AsyncRollout:
             label=label,
             continue_final_message=continue_final_message,
             speech=speech,
+            omit=omit,
             stream=True,
         )
         async with aclosing(self._transport.events(request)) as events:

@@ -15,7 +15,7 @@ import aiohttp
 import msgspec
 from aiohttp.connector import Connection
 from blake3 import blake3
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from turnbridge.budget import FREE, ByteBudget, Hold
 from turnbridge.concurrency import Pacer, offload
@@ -141,7 +141,8 @@ class Session(Struct, frozen=True, kw_only=True):
     priority: int | None = None
     trace: dict[str, str] = {}
     """W3C trace context headers."""
-    stream: bool = False
+    stream_interval: int | None = None
+    """How many tokens each chunk of a streamed reply has. None asks for the reply whole."""
 
 
 class Channel:
@@ -227,7 +228,7 @@ class Channel:
             opening = self.http.open(GENERATE, _poured(body, hold), _headers(session, info, len(body)))
             del body
             async with opening as response:
-                if session.stream:
+                if session.stream_interval:
                     async with aclosing(read_streamed(response, request, info, hold, self._replies)) as chunks:
                         async for chunk in chunks:
                             yield chunk
@@ -324,8 +325,9 @@ def _write(
     urls = {file.hash: file.url for file in files}
     given = {"model": session.adapter or info.model, "cache_salt": session.cache_salt, "priority": session.priority}
     fields: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
-    if session.stream:
+    if session.stream_interval:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
+        request = structs.replace(request, stream_interval=session.stream_interval)
     return write_request(request, urls, fields, session.media_suffix), {key: len(url) for key, url in urls.items()}
 
 

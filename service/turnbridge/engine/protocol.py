@@ -119,6 +119,7 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     """The first position whose routing is wanted."""
     num_top_logprobs: int = 0
     with_prompt_logprobs: bool = False
+    stream_interval: int | None = None
     speech: SpeechOptions | None = None
 
 
@@ -270,6 +271,8 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
     params |= {"skip_special_tokens": False} if sampling.stops else {"detokenize": False}
     if request.first_row is not None:
         params["routed_experts_prompt_start"] = request.first_row
+    if request.stream_interval:
+        params["stream_interval"] = request.stream_interval
     if request.with_prompt_logprobs:
         params["prompt_logprobs"] = 0
     if sampling.structured_outputs:  # or an engine with --reasoning-parser applies no grammar until reasoning has ended

@@ -1,6 +1,6 @@
 """Turn records in their public forms: a turn, a turn's summary, and the flat arrays of a sample."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from turnbridge.chat import MM_TOKEN_TYPES, Attachment, Message
 from turnbridge.rollout.records import PlacedMedia, TurnRecord, TurnTokens, join_routing, join_versions, unpack_ids
 from turnbridge.wire.arrays import Bytes
 from turnbridge.wire.messages import AssistantMessage, ChatMessage, Function, MediaUrl, Part, ToolCall
-from turnbridge.wire.rollouts import RolloutOptions, TurnSummary
+from turnbridge.wire.rollouts import Omitted, RolloutOptions, TurnSummary
 from turnbridge.wire.speech import Speech
 from turnbridge.wire.tokens import (
     RULED_OUT,
@@ -94,14 +94,15 @@ def wire_turn(record: TurnRecord, options: RolloutOptions, speech: Speech | None
     return Turn(**flatten([record], [is_trainable(record, options)]), **_details(record), speech=speech)
 
 
-def reply_turn(record: TurnRecord, options: RolloutOptions, speech: Speech | None = None) -> Turn:
-    """The turn with only its sampled tokens, which is all that a vendor's reply is made from."""
-    tokens = record.tokens
-    sampled = tokens.expanded[-4 * tokens.num_sampled :]
-    tokens = structs.replace(
-        tokens, start=tokens.first_sampled, expanded=sampled, logical=None, content=[], media=[], rows=None
-    )
-    return wire_turn(structs.replace(record, tokens=tokens), options, speech)
+def without(record: TurnRecord, omitted: Collection[Omitted]) -> TurnRecord:
+    """The routing goes in either case, since its rows start in the tail."""
+    tokens = structs.replace(record.tokens, rows=None)
+    if "tail" in omitted:
+        sampled = tokens.expanded[-4 * tokens.num_sampled :]
+        tokens = structs.replace(
+            tokens, start=tokens.first_sampled, expanded=sampled, logical=None, content=[], media=[]
+        )
+    return structs.replace(record, tokens=tokens)
 
 
 def turn_summary(record: TurnRecord, reward: float | None = None, *, delivered: bool) -> TurnSummary:

@@ -63,6 +63,12 @@ class Generation:
         if chunk.num_cached is not None:
             self.num_cached = chunk.num_cached
 
+    @property
+    def goes_on(self) -> bool:
+        """Whether its last token so far cannot be what ends the reply."""
+        stop_ids = self.request.sampling.stop_token_ids or ()
+        return not self.finish_reason and self.token_ids[-1] not in (*stop_ids, *self._plan.special.stop_ids)
+
     def as_delta(self) -> TurnDelta:
         """Of a generation that has one token."""
         return TurnDelta(self.token_ids.tolist(), self.logprobs.tolist(), "", "", *self.top_logprobs)

@@ -1,6 +1,6 @@
 """What a caller requests of a turn, and the plan that follows from it. What cannot be served exactly is refused."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from blake3 import blake3
@@ -16,7 +16,7 @@ from turnbridge.render.types import Tail
 from turnbridge.rollout.records import TurnRecord
 from turnbridge.rollout.tree import Branch, Digest, Rebuilt
 from turnbridge.wire.arrays import Buffer, Ints
-from turnbridge.wire.rollouts import RolloutOptions
+from turnbridge.wire.rollouts import Omitted, RolloutOptions
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.speech import Speech, SpeechOptions
 from turnbridge.wire.tokens import Fork
@@ -48,6 +48,7 @@ class TurnRequest(Struct, frozen=True, kw_only=True):
     sampling: Sampling
     """Overrides the rollout's, key by key."""
     stream: bool = False
+    omit: Sequence[Omitted] = ()
     label: str | None = None
     speech: SpeechOptions | bool | None = None
     """Overrides the rollout's, key by key. False silences it."""

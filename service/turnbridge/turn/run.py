@@ -40,6 +40,7 @@ from turnbridge.turn.rebuild import rebuilt_if_due
 from turnbridge.turn.sampler import Context, Sampler
 from turnbridge.turn.sharing import Siblings, known_from_store
 from turnbridge.wire.arrays import to_json
+from turnbridge.wire.rollouts import STREAM_INTERVAL
 from turnbridge.wire.sampling import Sampling, StructuredOutputs
 from turnbridge.wire.speech import SpeechOptions
 from turnbridge.wire.tokens import TurnDelta
@@ -89,7 +90,7 @@ class TurnRun:
                     if not has_begun:
                         has_begun = True
                         yield self._prompt(plan, generation)
-                    text = parser.feed(delta.token_ids)
+                    text = parser.feed(delta.token_ids, goes_on=generation.goes_on)
                     if request.stream:
                         yield structs.replace(delta, reasoning_content=text.reasoning_content, content=text.content)
 
@@ -220,7 +221,7 @@ class TurnRun:
             cache_salt=salt,
             priority=options.priority,
             trace=request.trace,
-            stream=request.stream,
+            stream_interval=(options.stream_interval or STREAM_INTERVAL) if request.stream else None,
         )
 
     def _prompt(self, plan: Plan, generation: Generation) -> Prompt:

@@ -33,6 +33,12 @@ TopCount = Annotated[int, Meta(ge=0, le=256)]
 CacheSalt = Annotated[str, Meta(max_length=128, pattern=r"^[^@/\\\x00]+$")]  # vLLM's own rule
 
 
+Omitted = Literal["routed_experts", "tail"]
+
+STREAM_INTERVAL = 64
+"""Programs read most streams. Each piece costs CPU in vLLM, here and in the reader, however few tokens it has."""
+
+
 class MediaWindow(Struct, frozen=True, forbid_unknown_fields=True):
     """When a turn would bring a branch above `max` media items, it starts a branch with only the newest `keep`."""
 
@@ -58,7 +64,7 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         Name | None, doc("Rollouts that share a prompt. They go to one engine, to share its prefix cache.")
     ] = None
     group_size: Annotated[Positive | None, doc("How many rollouts its group has.")] = None
-    max_turns: Annotated[Positive | None, doc("The most turns, over all branches.")] = None
+    max_turns: Annotated[Positive | None, doc("The most delivered turns, over all branches.")] = None
     max_context_tokens: Annotated[Positive | None, doc("The most expanded tokens on a branch.")] = None
     earlier_reasoning: Annotated[
         Literal["keep", "template"] | None,
@@ -71,6 +77,10 @@ class RolloutOptions(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
         bool | None, doc("Let a harness's temperature, `top_p`, `top_k`, penalties and seed override the rollout's.")
     ] = None
     top_logprobs: Annotated[TopCount | None, doc("Keep the sampler's best ids and logprobs for each token.")] = None
+    stream_interval: Annotated[
+        Positive | None,
+        doc(f"Tokens in each piece of a streamed reply, after the first. {STREAM_INTERVAL} by default."),
+    ] = None
     media_window: MediaWindow | None = None
     speech: Annotated[SpeechOptions | None, doc("Speak every reply too.")] = None
 
@@ -94,6 +104,10 @@ class TurnBody(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     continue_final_message: Annotated[bool | None, doc("The reply continues the last assistant message.")] = None
     label: Annotated[Label | None, doc("What the turn is for, such as `main`. Exports filter on it.")] = None
     speech: Annotated[SpeechOptions | bool | None, doc("Speak the reply too. False silences the rollout's.")] = None
+    omit: Annotated[
+        list[Omitted] | None,
+        doc("Left out of the reply, and still stored. Without `tail`, the arrays have only the sampled tokens."),
+    ] = None
 
 
 class FinishRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -62,11 +62,12 @@ class ReplyParser:
         """Leaves what was read so far out of the reply, since the caller has it as `known`."""
         self._scanner.forget_output(known)
 
-    def feed(self, token_ids: list[int]) -> TurnDelta:
+    def feed(self, token_ids: list[int], *, goes_on: bool = False) -> TurnDelta:
+        """`goes_on` says that the last of these tokens does not end the reply, so it need not be held back."""
         self._num_ids += len(token_ids)
         ids = self._last + token_ids
-        self._last = ids[-1:]
-        text = self._held + self._decode(ids[:-1])
+        self._last = [] if goes_on else ids[-1:]
+        text = self._held + self._decode(ids if goes_on else ids[:-1])
         free = min((_stop_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[free:]
         return self._scanner.feed(text[:free])
