@@ -189,3 +189,17 @@ async def test_a_group_is_read_side_by_side(api, engine, page):
     await page.locator(".answer", has_text="Pink").locator(".fact a").click()
     await expect(page.locator("#crumb")).to_have_text(rollouts[2])
     await expect(page.locator(".found")).to_be_in_viewport()
+
+
+async def test_back_finds_the_place_side_by_side(api, page):
+    for _ in range(6):
+        rollout, turn = await api.create(), None
+        for n in range(20):
+            turn = await api.turn(rollout, turn, f"Step {n}")
+    await page.goto(f"{api.url}/ui#view=side-by-side")
+    row = page.locator(".slot").nth(12)
+    await row.evaluate("row => row.scrollIntoView()")
+    await row.get_by_text("#13").last.click()
+    await expect(page.locator(".row[aria-current] b")).to_have_text("#13")
+    await page.go_back()
+    await expect(row.get_by_text("#13").last).to_be_in_viewport()

@@ -13,13 +13,18 @@ const REPLY_CHARS = 2000;
 
 export function comparison(page, kept, signal) {
   const grid = h("div.grid", h("p.empty", "Loading…"));
-  const element = h("div.comparison", { tabindex: 0, onscroll: () => (kept.left = element.scrollLeft) }, grid);
+  let rows = [];
+  const onscroll = () => {
+    const top = grid.querySelector(".heads")?.getBoundingClientRect().bottom;
+    kept.corner = { left: element.scrollLeft, row: rows.findIndex((row) => row.getBoundingClientRect().bottom > top) };
+  };
+  const element = h("div.comparison", { tabindex: 0, onscroll }, grid);
   element.style.setProperty("--columns", page.rollouts.length);
   const near = new Nearness(element, signal);
   const make = async () => {
     const columns = await Promise.all(page.rollouts.map((rollout) => readColumn(rollout, near, signal)));
     const depth = Math.max(...columns.map(({ path }) => path.length));
-    const rows = Array.from({ length: depth }, (_, at) => {
+    rows = Array.from({ length: depth }, (_, at) => {
       const row = h("div.slot", h("p.empty", "Loading…"));
       return near.once(row, () => fill(row, () => readRow(columns, at, signal), signal));
     });
@@ -32,7 +37,10 @@ export function comparison(page, kept, signal) {
       rows,
     );
   };
-  fill(grid, make, signal).then(() => (element.scrollLeft = kept.left ?? 0));
+  fill(grid, make, signal).then(() => {
+    rows[kept.corner?.row]?.scrollIntoView();
+    element.scrollLeft = kept.corner?.left ?? 0;
+  });
   return element;
 }
 

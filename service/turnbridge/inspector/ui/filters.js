@@ -35,7 +35,7 @@ function parameters(name, operator, value) {
   if (!operator && FLAGS.includes(name)) return { [name]: "true" };
   if (!operator) throw new Error(`${clip(name, 40)} is no filter and no rollout's id. Write NAME=VALUE.`);
   if (MEASURES.includes(name)) return bounds(name, operator, value);
-  if (!operator.startsWith("=")) throw new Error(`Only ${MEASURES.join(", ")} take ${operator}.`);
+  if (!operator.startsWith("=")) throw new Error(`${clip(name, 40)} takes only =. Bounds are for ${MEASURES.join(", ")}.`);
   if (BOUNDS.includes(name)) return bounds(name.slice(4), name.startsWith("min") ? ">=" : "<=", value);
   if (FLAGS.includes(name) && !/^(true|false)$/i.test(value)) throw new Error(`${name} is true or false.`);
   if (OWN_NAMES.includes(name)) return { [name]: FLAGS.includes(name) ? value.toLowerCase() : value };
