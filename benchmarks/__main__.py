@@ -13,18 +13,19 @@ import psutil
 import uvloop
 
 from benchmarks import arena, bounds, bursts, compare, inputs, profiles
+from benchmarks.features import features
 from benchmarks.flat import flat
+from benchmarks.node import node
 from benchmarks.paths import paths, store
 from benchmarks.plot import plot
 from benchmarks.processes import Invalid, raise_file_limit
-from benchmarks.report import fill
+from benchmarks.report import DOCS, fill, page_with
 from benchmarks.serving import serving
 from benchmarks.waiting import waiting
 from benchmarks.window import window
 from benchmarks.workloads import WORKLOADS
 from tests.support.paths import ROOT
 
-PAGE = ROOT / "docs/performance.md"
 PLOT = "performance.png"
 SCENARIOS = bursts.SCENARIOS | bounds.SCENARIOS
 PROFILED = {
@@ -41,8 +42,6 @@ def _compare(args, peer=compare.VERIFIERS):
     workloads = {name: WORKLOADS[name] for name in args.workload if name in peer.workloads}
     if args.rollouts:
         workloads = {name: workload.but(num_rollouts=args.rollouts) for name, workload in workloads.items()}
-    if args.profile:
-        args.profile.mkdir(parents=True, exist_ok=True)
     options = {"peer": peer, "num_runs": args.runs, "profile_folder": args.profile, "say": _say}
     if not (runs := uvloop.run(compare.compare(workloads, args.side, **options))):
         raise Invalid(f"none of these workloads and sides can be played against {peer.name}")
@@ -50,7 +49,7 @@ def _compare(args, peer=compare.VERIFIERS):
         plot(compare.medians(runs), args.output / PLOT)
         _say(f"the plot is {args.output / PLOT}")
         if args.write_docs:
-            shutil.copy(args.output / PLOT, PAGE.with_name(PLOT))
+            shutil.copy(args.output / PLOT, DOCS / PLOT)
     yield from compare.tables(runs, peer)
     for name, by_side in runs.items() if args.profile else ():
         for side in by_side:
@@ -76,7 +75,9 @@ PARTS = {
     "waiting": lambda _: uvloop.run(waiting()),
     "bounds": _bounds,
     "paths": lambda _: uvloop.run(paths()),
+    "features": lambda args: uvloop.run(features(args.feature, args.profile, _say)),
     "store": lambda _: uvloop.run(store()),
+    "node": lambda args: uvloop.run(node(args.runs, args.profile)),
     "serving": lambda _: uvloop.run(serving()),
     "window": lambda _: uvloop.run(window()),
 }
@@ -100,15 +101,18 @@ def _arguments():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default all")
     parser.add_argument("--output", type=Path, default=ROOT / "build/benchmarks", help="the folder for the results")
-    parser.add_argument("--write-docs", action="store_true", help="rewrite the figures in docs/performance.md")
-    parser.add_argument("--runs", type=int, default=1, metavar="N", help="report medians of N comparisons with a peer")
-    group = parser.add_argument_group("for compare and gateway")
+    parser.add_argument("--write-docs", action="store_true", help="rewrite the figures in docs/performance*.md")
+    parser.add_argument(
+        "--runs", type=int, default=1, metavar="N", help="for compare, gateway and node: medians of N runs"
+    )
+    group = parser.add_argument_group("for compare and gateway; --profile is also for features and node")
     group.add_argument("--text", default="code", help=f"{', '.join(inputs.TEXTS)}, or a file or folder of UTF-8")
     group.add_argument("--pictures", default="noise", help=f"{', '.join(inputs.PICTURES)}, or a folder of PNG and JPEG")
     group.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     group.add_argument("--side", nargs="+", choices=compare.SIDES, default=list(compare.SIDES))
     group.add_argument("--rollouts", type=int, help="play this many rollouts of each workload")
     group.add_argument("--profile", type=Path, metavar="FOLDER", help="attach py-spy, and put its stacks here")
+    group.add_argument("--feature", default="", metavar="REGEX", help="for features: only those that match")
     loads = parser.add_argument_group("for bounds")
     loads.add_argument("--scenario", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     loads.add_argument("--memory-cap", type=float, default=arena.MEMORY_CAP / 2**30, metavar="GIB")
@@ -126,6 +130,8 @@ def _arguments():
 def main():
     args, failures = _arguments(), []
     args.output.mkdir(parents=True, exist_ok=True)
+    if args.profile:
+        args.profile.mkdir(parents=True, exist_ok=True)
     raise_file_limit()
     for variable, value, names in [
         (inputs.TEXT_VARIABLE, args.text, inputs.TEXTS),
@@ -144,11 +150,9 @@ def main():
         text = "".join(f"\n## {part}: {table.title}\n\n{table.markdown()}\n" for table in tables)
         print(text, flush=True)
         (args.output / f"{part}.md").write_text(text)
-        if args.write_docs:
-            page = fill(PAGE.read_text(), "hardware", hardware)
-            for table in tables:
-                page = fill(page, table.name, table.markdown())
-            PAGE.write_text(page)
+        for table in tables if args.write_docs else ():
+            page = page_with(table.name)
+            page.write_text(fill(fill(page.read_text(), "hardware", hardware), table.name, table.markdown()))
         _say(f"{part} took {time.monotonic() - started:.0f} s")
     sys.exit("\n".join(failures) or None)
 

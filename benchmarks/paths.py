@@ -1,9 +1,13 @@
 """Every other path, on a small input and on one ten times as large."""
 
 import asyncio
+import io
 import statistics
+import time
+import timeit
 
 import msgspec
+from PIL import Image
 
 from benchmarks import inputs, servers
 from benchmarks.engine import fake_engine
@@ -11,19 +15,19 @@ from benchmarks.harnesses import DIALECTS
 from benchmarks.processes import require
 from benchmarks.report import Table, ms
 from benchmarks.workloads import Player, Workload
-from tests.support import media
 from tests.support.service import OMNI, QWEN
+from turnbridge.client import user
 
 _BRIEF = Workload(num_turns=4, num_rollouts=8)
-_JSON = {"Accept": "application/json"}
-_COLUMNS = ["path", "input", "small", "large", "growth"]
+JSON = {"Accept": "application/json"}
+COLUMNS = ["path", "input", "small", "large", "growth"]
 
 
-def _row(path, sizes, small, large):
+def table_row(path, sizes, small, large):
     return [path, sizes, ms(small), ms(large), f"{large / small:.1f}x"]
 
 
-async def _median_cpu(server, work, repeats=5):
+async def median_cpu(server, work, repeats=5):
     return statistics.median([await server.meter.cpu_of(work()) for _ in range(repeats)])
 
 
@@ -34,14 +38,14 @@ async def paths(depth=15, brief=_BRIEF):
             async with servers.turnbridge_in(folder, engine) as server:
                 players = [Player(server, engine, name, first_step=10_000 * n) for n, name in enumerate(DIALECTS, 1)]
                 rows = [row for player in players async for row in _turns(player, brief)]
-                rows += [row for player in players[:2] async for row in _options(player, brief)]
                 grown = {player: await _histories(player, depth, rows) for player in players}
                 rows += [row async for row in _exports(players[0], grown[players[0]], depth)]
             async with servers.turnbridge_in(folder, engine) as server:
                 rows += [await _after_restart(player, server, harnesses, depth) for player, harnesses in grown.items()]
     async with fake_engine(OMNI) as engine, servers.turnbridge(engine) as server:
         rows += [row async for row in _media(server, engine, brief)]
-    return [Table("paths", "CPU of one call", _COLUMNS, sorted(rows, key=lambda row: row[0]))]
+    rows += _pil_images()
+    return [Table("paths", "CPU of one call", COLUMNS, sorted(rows, key=lambda row: row[0]))]
 
 
 async def _tenfold(player, workload, field):
@@ -51,42 +55,13 @@ async def _tenfold(player, workload, field):
 async def _turns(player, brief):
     name = f"{player.dialect} turn"
     await player.warm_up(brief)
-    yield _row(name, "tool result of 2,400 or 24,000 characters", *await _tenfold(player, brief, "num_chars"))
-    yield _row(name, "reply of 150 or 1,500 tokens", *await _tenfold(player, brief, "reply_tokens"))
+    yield table_row(name, "tool result of 2,400 or 24,000 characters", *await _tenfold(player, brief, "num_chars"))
+    yield table_row(name, "reply of 150 or 1,500 tokens", *await _tenfold(player, brief, "reply_tokens"))
     # Tokens come one by one, as from an engine. Without a delay, many would be read at a time.
     streaming = Player(player.server, player.engine, player.dialect, stream=True, first_step=player.next_step + 5000)
     await streaming.play(brief.but(num_turns=2, num_rollouts=1))
     costs = await _tenfold(streaming, brief.but(num_turns=1, token_delay=0.001), "reply_tokens")
-    yield _row(f"{name}, streamed", "reply of 150 or 1,500 tokens", *costs)
-
-
-async def _options(player, brief):
-    """Turns that leave the plain path."""
-    server, name = player.server, f"{player.dialect} turn"
-
-    async def cpu_of_turn(earlier, tail, fields=None, **options):
-        async def once():
-            harness = DIALECTS[player.dialect](server, await server.open_one(**options), None)
-            for messages in earlier:
-                await harness.turn(messages)
-            harness.options = fields or {}
-            return await server.meter.cpu_of(harness.turn(tail))
-
-        return statistics.median([await once() for _ in range(3)])
-
-    question, costs = [media.user("Go on.")], []
-    for num_tokens in (150, 1500):
-        sampling = {"max_tokens": num_tokens, "ignore_eos": True}
-        costs.append(await cpu_of_turn([], question, sampling=sampling, top_logprobs=20))
-    yield _row(f"{name}, 20 top logprobs", "reply of 150 or 1,500 tokens", *costs)
-
-    prefills = [[*question, {"role": "assistant", "content": inputs.code(1, size)}] for size in (2400, 24_000)]
-    costs = [await cpu_of_turn([], tail, {"continue_final_message": True}) for tail in prefills]
-    yield _row(f"{name}, prefilled", "prefill of 2,400 or 24,000 characters", *costs)
-
-    screens = [[media.user(media.image_part(media.noise_image(step)), inputs.code(step, 240))] for step in range(101)]
-    costs = [await cpu_of_turn(screens[:n], screens[n], media_window={"keep": 3, "max": n}) for n in (10, 100)]
-    yield _row(f"{name} that moves the media window", "history of 10 or 100 turns", *costs)
+    yield table_row(f"{name}, streamed", "reply of 150 or 1,500 tokens", *costs)
 
 
 async def _histories(player, depth, rows):
@@ -97,22 +72,24 @@ async def _histories(player, depth, rows):
         harnesses += await player.play(one.but(num_turns=num_turns - last))
         costs.append(statistics.median([await player.cpu_per_turn(one, harnesses[-1:]) for _ in range(last)]))
         require("branches", len((await player.server.held(harnesses[-1].rollout)).samples), 1)
-    rows.append(_row(f"{player.dialect} turn", f"history of {depth} or {depth * 10} turns", *costs))
+    rows.append(table_row(f"{player.dialect} turn", f"history of {depth} or {depth * 10} turns", *costs))
     return harnesses
 
 
 async def _exports(player, harnesses, depth):
     server, few = player.server, max(depth // 3, 1)
     screens = [(await player.play(Workload(n, 1, modality="image")))[0] for n in (few, few * 10)]
-    for name, headers in [("JSON", _JSON), ("MessagePack", servers.MSGPACK)]:
+    for name, headers in [("JSON", JSON), ("MessagePack", servers.MSGPACK)]:
         for sizes, pair in [
             (f"{depth} or {depth * 10} turns", harnesses),
             (f"{few} or {few * 10} screenshots", screens),
         ]:
             works = [lambda h=harness, headers=headers: server.export(h.rollout, "", headers) for harness in pair]
-            yield _row(f"export as {name}", sizes, *[await _median_cpu(server, work) for work in works])
+            yield table_row(f"export as {name}", sizes, *[await median_cpu(server, work) for work in works])
     works = [lambda h=harness: server.send("GET", f"/rollouts/{h.rollout.id}") for harness in harnesses]
-    yield _row("read the tree", f"{depth} or {depth * 10} turns", *[await _median_cpu(server, work) for work in works])
+    yield table_row(
+        "read the tree", f"{depth} or {depth * 10} turns", *[await median_cpu(server, work) for work in works]
+    )
 
 
 async def _after_restart(player, server, harnesses, depth):
@@ -124,7 +101,9 @@ async def _after_restart(player, server, harnesses, depth):
     await player.engine.take_traffic()
     costs = [await player.cpu_per_turn(_BRIEF.but(num_turns=1), [harness]) for harness in harnesses]
     require("bridged turns", (await player.engine.take_traffic()).num_bridged, len(harnesses))
-    return _row(f"{player.dialect} turn, first after a restart", f"history of {depth} or {depth * 10} turns", *costs)
+    return table_row(
+        f"{player.dialect} turn, first after a restart", f"history of {depth} or {depth * 10} turns", *costs
+    )
 
 
 async def _media(server, engine, brief):
@@ -134,7 +113,16 @@ async def _media(server, engine, brief):
             workload = brief.but(modality=modality, has_tools=False, num_rollouts=min(brief.num_rollouts, 4))
             await player.play(workload.but(num_rollouts=1))
             costs = await _tenfold(player, workload, "media_bytes")
-            yield _row(f"{dialect} turn", f"{modality} of 300 kB or 3 MB", *costs)
+            yield table_row(f"{dialect} turn", f"{modality} of 300 kB or 3 MB", *costs)
+
+
+def _pil_images():
+    """The client's own CPU, as it encodes a PNG."""
+    for kind in ("pages", "photos"):
+        large = Image.open(io.BytesIO(inputs.PICTURES[kind](6))).convert("RGB")
+        works = [lambda image=image: user(image) for image in (large.crop((0, 0, 404, 228)), large)]
+        costs = [statistics.median(timeit.repeat(work, timer=time.process_time, number=1)) for work in works]
+        yield table_row("client makes a message of a PIL image", f"{kind} of 404 x 228 or 1280 x 720", *costs)
 
 
 async def store(num_rollouts=100_000):
@@ -150,7 +138,7 @@ async def store(num_rollouts=100_000):
     small, large = costs
     sizes = f"{num_rollouts // 10:,} or {num_rollouts:,} rollouts"
     return [
-        Table("store", "CPU of one call", _COLUMNS, [_row(name, sizes, small[name], large[name]) for name in small])
+        Table("store", "CPU of one call", COLUMNS, [table_row(name, sizes, small[name], large[name]) for name in small])
     ]
 
 
@@ -176,9 +164,16 @@ async def _store_costs(player, count):
         ("list the finished", "finished=true", 0),
     ]:
         require(name, len((await server.call("GET", f"/rollouts?{query}"))["rollouts"]), num_found)
-        yield name, await _median_cpu(server, lambda query=query: server.send("GET", f"/rollouts?{query}"))
-    yield "scrape the metrics", await _median_cpu(server, lambda: server.send("GET", "/metrics"))
-    yield "open a rollout", await _median_cpu(server, server.open_one)
+        yield name, await median_cpu(server, lambda query=query: server.send("GET", f"/rollouts?{query}"))
+    for name, url in [
+        ("list the highest rewards", "/rollouts?limit=8&order=reward_desc"),
+        ("`GET /overview`", "/overview"),
+        ("`GET /overview`, by metadata", "/overview?by=metadata.split"),
+        ("`GET /overview` of a group", "/overview?group=g0"),
+    ]:
+        yield name, await median_cpu(server, lambda url=url: server.send("GET", url))
+    yield "scrape the metrics", await median_cpu(server, lambda: server.send("GET", "/metrics"))
+    yield "open a rollout", await median_cpu(server, server.open_one)
     doomed = await player.play(Workload(num_turns=4, num_rollouts=5, modality="image"))
-    deleting = await _median_cpu(server, lambda: server.send("DELETE", f"/rollouts/{doomed.pop().rollout.id}"))
+    deleting = await median_cpu(server, lambda: server.send("DELETE", f"/rollouts/{doomed.pop().rollout.id}"))
     yield "delete a rollout of four screenshots", deleting

@@ -32,7 +32,8 @@ def raise_file_limit():
 
 
 def new_session():
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=600))
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)  # vLLM closes an idle connection after 5 s
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=600))
 
 
 @contextmanager

@@ -4,16 +4,22 @@ import re
 
 import msgspec
 
+from tests.support.paths import ROOT
+
+DOCS = ROOT / "docs"
+
 
 class Table(msgspec.Struct, frozen=True):
-    name: str  # of its marker in docs/performance.md
+    name: str  # of its marker in docs/performance*.md
     title: str
     columns: list[str]
     rows: list[list[str]]
 
     def markdown(self):
-        widths = [max(map(len, column)) for column in zip(self.columns, *self.rows, strict=True)]
-        lines = [self.columns, ["-" * width for width in widths], *self.rows]
+        """Without the columns that no row fills."""
+        kept = [column for column in zip(self.columns, *self.rows, strict=True) if any(column[1:]) or not self.rows]
+        widths, (head, *rows) = [max(map(len, column)) for column in kept], zip(*kept, strict=True)
+        lines = [head, ["-" * width for width in widths], *rows]
         return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
 
 
@@ -27,6 +33,12 @@ def size(num_bytes):
 
 def verdict(is_met):
     return "met" if is_met else "**missed**"
+
+
+def page_with(name):
+    """The page of the manual that has a place for this table."""
+    (page,) = (page for page in DOCS.glob("performance*.md") if f"<!-- {name} -->" in page.read_text())
+    return page
 
 
 def fill(page, name, text):

@@ -4,12 +4,11 @@ import msgspec
 
 from benchmarks import inputs, servers
 from benchmarks.harnesses import Chat
+from benchmarks.real_vllm import SMALL_IMAGES, Vllm
 from benchmarks.report import Table
 from tests.support import media
-from tests.support.paths import ENGINE_COMMAND
 from tests.support.service import QWEN
 
-_SAMPLING = {"temperature": 1.0, "max_tokens": 16, "ignore_eos": True}
 _WAYS = {
     "keep all": ({}, None),
     "the harness keeps the last 3": ({}, 3),
@@ -18,20 +17,12 @@ _WAYS = {
 _COLUMNS = ["screenshots", "samples", "tokens to train on", "prompt tokens", "from the prefix cache", "computed"]
 
 
-class _Vllm:
-    model = QWEN
-    flags = (
-        *("--engine-command", ENGINE_COMMAND, "--", "--dtype=float32", "--max-model-len=32768"),
-        '--limit-mm-per-prompt={"image":50,"video":0}',
-        '--mm-processor-kwargs={"size":{"shortest_edge":4096,"longest_edge":147456}}',  # 144 tokens each
-    )
-
-
 async def window(num_steps=50):
-    rows = []
-    async with servers.turnbridge(_Vllm()) as server:
+    rows, limit = [], f'--limit-mm-per-prompt={{"image":{num_steps},"video":0}}'
+    engine = Vllm(QWEN, 16, "--dtype=float32", "--max-model-len=32768", limit, SMALL_IMAGES)
+    async with servers.turnbridge(engine) as server:
         for number, (way, (options, keep)) in enumerate(_WAYS.items()):
-            rollout = await server.open_one(sampling=_SAMPLING, cache_salt=str(number), **options)
+            rollout = await server.open_one(sampling=engine.sampling, cache_salt=str(number), **options)
             harness = Chat(server, rollout, None)
             for step in range(num_steps):
                 if keep:

@@ -11,15 +11,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import compare, inputs, servers
-from benchmarks.__main__ import PAGE
+from benchmarks import compare, inputs, node, servers
 from benchmarks.engine import fake_engine
+from benchmarks.features import features
 from benchmarks.harnesses import DIALECTS
 from benchmarks.plot import plot
 from benchmarks.processes import Invalid, Meter
-from benchmarks.report import fill
+from benchmarks.report import DOCS, fill, page_with
 from benchmarks.serving import interval
 from benchmarks.workloads import Player, Workload
+from tests.support import media
 from tests.support.service import QWEN
 
 SMALL = Workload(num_turns=3, num_rollouts=2, reply_tokens=50)
@@ -74,6 +75,41 @@ async def test_a_comparison_counts_and_reports(tmp_path):
         compare.require_same_samples({"peer": run, "chat": msgspec.structs.replace(run, samples=run.samples[::-1])})
 
 
+def test_the_node_adds_up_both_processes():
+    theirs, ours = np.full((3, 26), 0.03), np.tile([0.02, 0.005], (3, 26, 1))
+    theirs[:, -1] = 0.2, 0.07, 0.05
+    first, *_, last = node.table(theirs, ours).rows
+    assert first == ["1", "30.0 ms", "20.0 ms", "5.00 ms", "25.0 ms", "1.2x", ""]
+    assert last[-2:] == ["2.8x", "3x **missed**"]
+
+
+@pytest.mark.extra
+async def test_features_run():
+    (table,) = await features("continuing|omit|new tools|resumed", say=lambda _: None)
+    assert [row[1] for row in table.rows] == [
+        "cut after 150 or 1,500 tokens",
+        "message of 2,400 or 24,000 characters",
+        "10 or 100 tools",
+        "reply of 150 or 1,500 tokens",
+    ]
+
+
+def test_inputs_can_come_from_a_folder(tmp_path):
+    (tmp_path / "text.txt").write_text("Grüße <|im_end|>你好。" * 120_000)
+    (tmp_path / "pictures").mkdir()
+    (tmp_path / "pictures/a.jpg").write_bytes(media.image(format="jpeg"))
+    script = """if True:
+        import io, PIL.Image
+        from benchmarks import inputs
+        assert inputs.code(0, 18) == "Grüße 你好。\\n[step 0]"
+        first, second = (inputs.screenshot(step, 0) for step in range(2))
+        assert first != second and PIL.Image.open(io.BytesIO(first)).tobytes()
+        assert inputs.media_part("image", 0, 0)["image_url"]["url"].startswith("data:image/jpeg")
+    """
+    paths = {inputs.TEXT_VARIABLE: str(tmp_path / "text.txt"), inputs.PICTURES_VARIABLE: str(tmp_path / "pictures")}
+    subprocess.run([sys.executable, "-c", script], cwd=DOCS.parent, env=os.environ | paths, check=True)
+
+
 def test_inputs_have_the_stated_sizes_and_never_repeat():
     texts = {inputs.code(step, 2400) for step in range(100)}
     assert (len(texts), {*map(len, texts)}) == (100, {2400})
@@ -97,9 +133,12 @@ def test_the_interval_is_students():
 
 
 def test_the_manual_has_a_place_for_every_table():
-    source = "".join(file.read_text() for file in PAGE.parent.with_name("benchmarks").glob("*.py"))
+    source = "".join(file.read_text() for file in DOCS.with_name("benchmarks").glob("*.py"))
     names = set(re.findall(r'Table\(\s*"(\w+)"', source)) - {"profile"}
     assert {"forks", "serving"} < names
     names |= {f"{peer.name}-{kind}" for peer in (compare.VERIFIERS, compare.AGENTCORE) for kind in ("costs", "ratios")}
-    for name in {"hardware", *names}:
-        assert f"<!-- {name} -->\n\\1 new\n<!-- /{name} -->" in fill(PAGE.read_text(), name, "\\1 new")
+    for name in names:
+        for place in (name, "hardware"):
+            assert f"<!-- {place} -->\n\\1 new\n<!-- /{place} -->" in fill(
+                page_with(name).read_text(), place, "\\1 new"
+            )
