@@ -1,13 +1,14 @@
 """Reads what callers send: JSON within the limits, and messages with their parts in order and none skipped."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
+from xxhash import xxh3_128_digest
 
-from turnbridge.chat import Attachment, Call, Message, Modality
+from turnbridge.chat import MM_TOKEN_TYPES, Attachment, Call, Message, Modality
 from turnbridge.errors import InvalidRequest, TooLarge, UnsupportedContent
 from turnbridge.json_scan import SplitBody, check_breadth
 from turnbridge.media import MediaFile, read_inline
@@ -96,6 +97,11 @@ class Intake:
         self._settings = settings
         self._split = body if isinstance(body, SplitBody) else SplitBody()
         self.num_media = 0
+        self.known: Mapping[bytes, str] | None = None
+        """Files that need not be read again, as `seen` has listed them. They are left out of `files`."""
+        self.seen: dict[bytes, str] = {}
+        """With `known`: each file's SHA-256, by a hash of the text that it came as."""
+        self.media_size = 0
         self.cost = sum(map(len, self._split.media.values()))
         """The work of reading the media that was split off the body, in the units of `offload`."""
 
@@ -149,9 +155,15 @@ class Intake:
         self.num_media += 1
         if self.num_media > self._settings.max_media:
             raise TooLarge(f"A request may hold {self._settings.max_media} media items (max_media).", origin)
+        self.media_size += len(text)
+        key = b"" if self.known is None else xxh3_128_digest(text.encode(), 2 * MM_TOKEN_TYPES[modality] + bare)
+        if self.known and key in self.known:
+            self.seen[key] = self.known[key]
+            return Attachment(modality, self.known[key], origin)
         pieces = self._split.pieces(text, origin) if text in self._split.media else iter((text,))
         file = read_inline(modality, next(pieces), self._settings, origin, bare=bare, rest=pieces)
         self.files.setdefault(file.hash, file)
+        self.seen[key] = file.hash
         return Attachment(modality, file.hash, origin)
 
     def call(self, sent: ToolCall, origin: str) -> Call:

@@ -17,6 +17,7 @@ from tests.dialects.spellings import Said, Speller, tool
 from tests.support.media import image, noise_image
 from tests.support.served import WEATHER, WEATHER_CALL, assert_exact
 from tests.support.service import eventually, service
+from turnbridge import intake
 from turnbridge.history import reader
 
 TEXTS = ("Yes.", 'Naïve 🏔 "quotes" \\ and\nlines', '],{"messages": [', "")
@@ -247,6 +248,35 @@ def num_read(monkeypatch):
 
     monkeypatch.setattr(reader, "transcribe", counting)
     return counts
+
+
+@pytest.mark.parametrize("keep", [1, 3, 5])
+async def test_dropping_old_screenshots_reads_each_once_and_changes_no_sample(
+    engine, tmp_path, kind, keep, num_read, monkeypatch
+):
+    read_inline, decoded = intake.read_inline, []
+    monkeypatch.setattr(
+        intake, "read_inline", lambda *args, **kwargs: decoded.append(1) or read_inline(*args, **kwargs)
+    )
+
+    async def play(name, **settings):
+        async with service(engine.url, tmp_path / name, **settings) as api:
+            harness, shown = await kind.open(api, system="Be brief."), []
+            for step in range(16):
+                shown.append(harness.say(f"Step {step}", noise_image(step, (8, 8))).history[-1])
+                if step >= keep:
+                    shown[step - keep]["content"] = f"Step {step - keep}"
+                if step == 12:
+                    decoded.clear()
+                    engine.clear_media_cache()
+                engine.script(f"Reply {step}")
+                await harness.ask()
+            samples = await api.samples(harness.rollout, messages="true")
+            return [(sample["token_ids"], sample["media"], sample["messages"]) for sample in samples]
+
+    warm = await play("warm")
+    assert (num_read[-4:], len(decoded)) == ([2 * keep + 2] * 4, 4)
+    assert warm == await play("cold", cache_bytes=1)
 
 
 @pytest.mark.parametrize("markers", [0, 2])

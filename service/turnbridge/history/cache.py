@@ -2,6 +2,9 @@
 
 An entry is found by the hash of the bytes that it was made from, and holds only what follows from those bytes. It
 knows nothing of stored turns. Matching always starts from the root, so the cache cannot change which turn is found.
+
+The hash has 128 bits and is not cryptographic. Each rollout has its own cache, so a caller who forged a collision would
+get only what sending the other bytes gets it.
 """
 
 import re
@@ -10,9 +13,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TypeVar
 
-from blake3 import blake3
 from msgspec import Raw, Struct
+from xxhash import xxh3_128
 
+from turnbridge.chat import Message
 from turnbridge.dialects.fields import Fields, ToolSet
 from turnbridge.history.match import History
 from turnbridge.intake import decode_json, without_half_pairs
@@ -23,6 +27,7 @@ T = TypeVar("T")
 
 _MAX_PREFIXES = 24
 _MAX_TOOL_SETS = 4
+_MAX_MEDIA = 64
 _COMMA = re.compile(rb"[ \t\r\n]*,[ \t\r\n]*")
 
 
@@ -30,6 +35,8 @@ class Prefix(Struct, frozen=True, kw_only=True):
     """The first items of a history. They end in a user message or a tool result, which nothing later can join."""
 
     size: int
+    text_size: int
+    """`size` without its media."""
     num_items: int
     num_values: int
     num_media: int
@@ -38,20 +45,28 @@ class Prefix(Struct, frozen=True, kw_only=True):
     history: History
     item_tools: dict[int, Raw]
     """The lists of tools that its items add, by the item's index."""
+    messages: list[Message] | None
+    """Kept only for a harness that edits its history, since a fork's tail can start inside the prefix."""
 
 
 class HistoryCache:
-    """One for each rollout. Both dictionaries have their oldest entry first."""
+    """One for each rollout. Its dictionaries have their oldest entry first."""
 
     def __init__(self) -> None:
         self.prefixes: dict[bytes, Prefix] = {}
         self.tool_sets: dict[bytes, ToolSet] = {}
+        self.media: dict[bytes, str] = {}
+        """The SHA-256 of recent files, by a hash of their base64. Such a harness sends each a few times."""
+        self.keeps_messages = False
         self.weight = 0
         """About how much memory it holds."""
 
     def add_prefix(self, key: bytes, prefix: Prefix) -> None:
         _put(self.prefixes, key, prefix, _MAX_PREFIXES)
         self._weigh()
+
+    def add_media(self, key: bytes, media_hash: str) -> None:
+        _put(self.media, key, media_hash, _MAX_MEDIA)
 
     def add_tool_set(self, key: bytes, tool_set: ToolSet) -> None:
         is_new = key not in self.tool_sets
@@ -63,7 +78,8 @@ class HistoryCache:
         # The prefixes of one history share their digests, so only the longest counts in full.
         lengths = [len(prefix.history.digests) for prefix in self.prefixes.values()]
         tools = sum(tool_set.weight for tool_set in self.tool_sets.values())
-        self.weight = 512 * max(lengths, default=0) + 16 * sum(lengths) + 1024 * len(lengths) + tools
+        texts = 2 * max((prefix.text_size for prefix in self.prefixes.values() if prefix.messages), default=0)
+        self.weight = 512 * max(lengths, default=0) + 24 * sum(lengths) + 1024 * len(lengths) + tools + texts
 
 
 def _put(entries: dict[bytes, T], key: bytes, value: T, capacity: int) -> None:
@@ -81,7 +97,7 @@ def _opening(field: str) -> re.Pattern[bytes]:
 class Hit(Struct, frozen=True):
     key: bytes
     prefix: Prefix
-    hasher: blake3
+    hasher: xxh3_128
     """As it stood at the prefix's end."""
 
 
@@ -91,7 +107,7 @@ class RequestBytes:
     def __init__(self, data: bytes, field: str, dialect: str) -> None:
         self.data = data
         self._field = field
-        self._hasher = blake3(dialect.encode())
+        self._hasher = xxh3_128(dialect.encode())
         # A guess, since the same text can stand deeper in the JSON. Both methods that rely on it check it.
         opening = _opening(field).search(data)
         self._start = opening.end() if opening else len(data)

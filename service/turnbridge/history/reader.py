@@ -28,7 +28,7 @@ _MAX_HITS = 2
 _LAST_REPLIES = 3
 """Harnesses move cache markers along their last messages, so prefixes are also kept up to each of the last replies."""
 _ITEM_COST = 2**14  # translating and digesting one item, in the units of `offload`
-_HASH_SPEEDUP = 8
+_HASH_SPEEDUP = 32
 
 
 class HarnessRequest(Struct, frozen=True):
@@ -90,14 +90,16 @@ class _Reader:
         self._rollout, self._renderer, self._settings = rollout, renderer, settings
         self._intake = Intake(renderer.modalities, settings, body.data, renderer.no_media)
         self._intake.num_media = hit.prefix.num_media if hit else 0
+        if (cache := rollout.history_cache).keeps_messages:
+            self._intake.known = {key: name for key, name in cache.media.items() if rollout.holds_intact(name)}
         self._num_skipped = hit.prefix.num_items if hit else 0
         self._size = len(body.data) - (hit.prefix.size if hit else 0)
         self._item_tools = dict(hit.prefix.item_tools) if hit else {}
-        self._num_media = [self._intake.num_media]
-        """The count after each item."""
+        self._media_totals = [(self._intake.num_media, 0)]
+        """After each item: how many media items there are, and the size of those beyond the hit."""
 
     async def read(self) -> HarnessRequest | None:
-        """None if the prefix does not apply, or if the tail starts inside it."""
+        """None if the prefix does not apply, or if the tail starts inside it and its messages are not at hand."""
         rollout, hit = self._rollout, self._hit
         if (parsed := await offload(self._size, self._parse)) is None:
             return None
@@ -121,12 +123,20 @@ class _Reader:
         messages, history, ends = await offload(cost, self._translate, dialect, tools, start, before, items)
 
         match = match_history(rollout.tree, history, await rollout.damaged_turns())
+        earlier = hit.prefix.messages if hit else []
+        first, earlier_calls = max(match.num_matched - len(start.digests), 0), start.calls
         if hit and match.num_matched < len(start.digests):
-            return None
-        first = max(match.num_matched - len(start.digests), 0)
+            rollout.history_cache.keeps_messages = True
+            first, earlier_calls = max(match.num_matched - 1, 0), ()  # the first digest is the setup's
+            attachments = (item for message in (earlier or ())[first:] for item in message.attachments)
+            if earlier is None or not all(rollout.holds_intact(item.hash) for item in attachments):
+                return None
+            sent = earlier + messages
+        else:
+            sent = messages
         parent = (await rollout.branch(match.parent)).previous if match.parent else None
-        sent_calls = last_calls(messages[:first], start.calls)
-        tail = _with_stored_ids(messages[first:], sent_calls, parent.reply.calls if parent else ())
+        sent_calls = last_calls(sent[:first], earlier_calls)
+        tail = _with_stored_ids(sent[first:], sent_calls, parent.reply.calls if parent else ())
 
         files = self._intake.files
         new = {item.hash: files.pop(item.hash) for each in tail for item in each.attachments if item.hash in files}
@@ -144,7 +154,9 @@ class _Reader:
             continues=dialect.options.continues or (dialect.prefills and tail[-1].role == "assistant"),
         )
         if not previous:
-            await self._remember(head, items, ends)
+            rollout.history_cache.keeps_messages |= match.fork is not None
+            is_kept = rollout.history_cache.keeps_messages and earlier is not None
+            await self._remember(head, items, ends, (earlier or []) + messages if is_kept else None)
         identity: list[object] = [history.chain, previous, turn.sampling, turn.constraint]
         if any(extras := [turn.continues, turn.num_top_logprobs, turn.keeps_stop_string]):
             identity += extras  # only then, so that a plain request's fingerprint is the one that format 1 stored
@@ -229,7 +241,7 @@ class _Reader:
             for message in dialect.messages(item, self._origin(self._num_skipped + index), intake):
                 lines.append((message, index + 1))
                 intake.check_count(len(lines), field)
-            self._num_media.append(intake.num_media)
+            self._media_totals.append((intake.num_media, intake.media_size))
         at_root, later_system = start.after is None and self._hit is None, takes_later_system(renderer)
         lines = list(
             transcribe(lines, at_root=at_root, joins_replies=dialect.splits_replies, later_system=later_system)
@@ -240,28 +252,37 @@ class _Reader:
 
         messages = [message for message, _ in lines]
         replies = [at for at, message in enumerate(messages) if at and message.role == "assistant"]
+        first_media = next((at for at, message in enumerate(messages) if any(message.attachments)), 0)
+        before_media = [at for at in replies if at < first_media][-1:]  # a harness drops its oldest screenshot next
         history, done, prefixes = start, 0, {}
-        for end in (*replies[-_LAST_REPLIES:], len(messages)):
+        for end in sorted({*before_media, *replies[-_LAST_REPLIES:], len(messages)}):
             history, done = history.extended(messages[done:end], renderer.split_reasoning, tools.setup.tools), end
             last, num_items = lines[end - 1]
             if last.role in ("user", "tool") and num_items:
                 prefixes[num_items] = history
         return messages, history, prefixes
 
-    async def _remember(self, head: bytes, items: list[Raw], histories: dict[int, History]) -> None:
+    async def _remember(
+        self, head: bytes, items: list[Raw], histories: dict[int, History], messages: list[Message] | None
+    ) -> None:
+        cache, hit = self._rollout.history_cache, self._hit
+        for key, name in self._intake.seen.items() if self._intake.known is not None else ():
+            cache.add_media(key, name)
         measured = await offload(self._size // _HASH_SPEEDUP, list, self._body.measure(self._hit, items, histories))
         for (count, history), (key, size, num_values) in zip(histories.items(), measured, strict=False):
-            num_items = self._num_skipped + count
+            num_items, (num_media, media_size) = self._num_skipped + count, self._media_totals[count]
             prefix = Prefix(
                 size=size,
+                text_size=size - media_size - (hit.prefix.size - hit.prefix.text_size if hit else 0),
                 num_items=num_items,
                 num_values=num_values,
-                num_media=self._num_media[count],
+                num_media=num_media,
                 head=head,
                 history=history,
                 item_tools={index: tools for index, tools in self._item_tools.items() if index < num_items},
+                messages=messages and messages[: len(history.digests) - 1],
             )
-            self._rollout.history_cache.add_prefix(key, prefix)
+            cache.add_prefix(key, prefix)
 
 
 def _with_stored_ids(tail: list[Message], sent: tuple[Call, ...], stored: tuple[Call, ...]) -> list[Message]:

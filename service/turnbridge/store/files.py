@@ -14,6 +14,7 @@ from pathlib import Path
 
 from blake3 import blake3
 from msgspec import Struct
+from xxhash import xxh3_64
 
 from turnbridge.errors import StartupError
 from turnbridge.media import MIME_TYPES, MediaFile
@@ -21,7 +22,7 @@ from turnbridge.rollout.records import ARRAYS_MIME
 from turnbridge.wire.arrays import Buffer
 
 _RESERVE_BYTES = 2**21
-_CHECKSUM_SIZE = 16
+_CHECKSUM_SIZE, _PADDING = 16, bytes(8)
 _PIECE = 2**20
 
 
@@ -34,24 +35,35 @@ class Extent(Struct, frozen=True, array_like=True, gc=False):
 
     def start(self, size: int, pieces: Iterable[bytes]) -> "Extent":
         """The extent of its first `size` bytes. `pieces` are its data, and are read to their end."""
-        hasher, left = blake3(), size
+        hasher, left = _Checksum(), size
         for piece in pieces:
             hasher.update(memoryview(piece)[:left])
             left = max(left - len(piece), 0)
-        return Extent(self.offset, size, hasher.digest(_CHECKSUM_SIZE))
+        return Extent(self.offset, size, hasher.digest())
 
 
-def _checksum(data: Buffer) -> bytes:
-    return blake3(data).digest(_CHECKSUM_SIZE)
+class _Checksum:
+    """16 bytes: XXH3's 64 bits and then zeros. Format 1 has BLAKE3 there, so give it the checksum that is to be met."""
+
+    def __init__(self, expected: bytes = _PADDING) -> None:
+        self._hasher = xxh3_64() if expected.endswith(_PADDING) else blake3()
+        self.update = self._hasher.update
+
+    def digest(self) -> bytes:
+        return (self._hasher.digest() + _PADDING)[:_CHECKSUM_SIZE]
+
+    def of(self, data: Buffer) -> bytes:
+        self.update(data)
+        return self.digest()
 
 
 def _write_pieces(descriptor: int, offset: int, pieces: Iterable[Buffer]) -> Extent:
-    hasher, end = blake3(), offset
+    hasher, end = _Checksum(), offset
     for piece in pieces:
         _write_whole(descriptor, [piece], end)
         hasher.update(piece)
         end += len(piece)
-    return Extent(offset, end - offset, hasher.digest(_CHECKSUM_SIZE))
+    return Extent(offset, end - offset, hasher.digest())
 
 
 def _write_whole(descriptor: int, parts: Sequence[Buffer], offset: int) -> None:
@@ -152,7 +164,7 @@ class Files:
         with file:
             for extent in extents:
                 data = os.pread(file.fileno(), extent.size, extent.offset)
-                yield data if _checksum(data) == extent.checksum else None
+                yield data if _Checksum(extent.checksum).of(data) == extent.checksum else None
 
     def stream(self, path: Path, extents: Iterable[Extent]) -> Iterator[bytes | None]:
         """The extents' bytes, 1 MiB at a time. None follows the pieces of one that is damaged or missing."""
@@ -163,11 +175,11 @@ class Files:
             return
         with file:
             for extent in extents:
-                hasher, end = blake3(), extent.offset + extent.size
+                hasher, end = _Checksum(extent.checksum), extent.offset + extent.size
                 for at in range(extent.offset, end, _PIECE):
                     hasher.update(piece := os.pread(file.fileno(), min(end - at, _PIECE), at))
                     yield piece
-                if hasher.digest(_CHECKSUM_SIZE) != extent.checksum:
+                if hasher.digest() != extent.checksum:
                     yield None
 
     def stage_media(self, media: MediaFile) -> Path:
@@ -175,7 +187,7 @@ class Files:
         staged = self._pending("media", media.hash)
         try:
             with self._opened(staged, fsync=self.fsync) as descriptor:
-                _write_whole(descriptor, (media.mime.encode(), b"\n", _checksum(media.data), media.data), 0)
+                _write_whole(descriptor, (media.mime.encode(), b"\n", _Checksum().of(media.data), media.data), 0)
         except OSError:
             staged.unlink(missing_ok=True)
             raise
@@ -188,14 +200,20 @@ class Files:
                 mime, checksum, data = file.readline(64).rstrip(), file.read(_CHECKSUM_SIZE), file.read()
         except FileNotFoundError:
             return None
-        is_intact = _checksum(data) == checksum and mime.decode(errors="replace") in (ARRAYS_MIME, *MIME_TYPES)
+        is_intact = _Checksum(checksum).of(data) == checksum and mime.decode(errors="replace") in (
+            ARRAYS_MIME,
+            *MIME_TYPES,
+        )
         return MediaFile(media_hash, mime.decode(), data) if is_intact else None
 
     def publish_media(self, staged: Path, media_hash: str) -> None:
         """Replaces any file of that name, which is damaged or was left by a power cut. Readers see one or the other."""
-        link = self._pending("media", media_hash)
-        link.hardlink_to(staged)
-        link.replace(self.path("media", media_hash))
+        try:
+            self.path("media", media_hash).hardlink_to(staged)
+        except FileExistsError:
+            link = self._pending("media", media_hash)
+            link.hardlink_to(staged)
+            link.replace(self.path("media", media_hash))
 
     def mark_for_removal(self, kind: str, name: str) -> Path:
         """For a file whose row is about to go. Its space is freed when the returned link is removed too."""

@@ -159,10 +159,6 @@ class Index:
     def has_media(self, media_hash: str) -> bool:
         return bool(self._db.execute("SELECT 1 FROM media WHERE hash = ?", (media_hash,)).fetchall())
 
-    def holds_media(self, rollout: RolloutRow, media_hash: str) -> bool:
-        sql = "SELECT 1 FROM media_refs WHERE rollout = ? AND hash = ?"
-        return bool(self._db.execute(sql, (rollout.seq, media_hash)).fetchall())
-
     def media_of(self, rollout: RolloutRow) -> list[str]:
         return [key for (key,) in self._db.execute("SELECT hash FROM media_refs WHERE rollout = ?", (rollout.seq,))]
 

@@ -101,6 +101,7 @@ class Rollout:
         self._branches: OrderedDict[str, Branch] = OrderedDict()
         self._media_stamps: dict[str, tuple[int, int]] = {}
         """Those of the media files that requests have brought, from when each was last known to be intact."""
+        self._held_media = set(folder.index.media_of(row))
         self.tree = Tree(self._nodes.values())
         summary = self.summary()
         self._totals = msgspec.convert(summary, Totals, from_attributes=True)
@@ -122,7 +123,7 @@ class Rollout:
         return self._index.turn_rewards(self._row)
 
     def media_hashes(self) -> list[str]:
-        return self._index.media_of(self._row)
+        return sorted(self._held_media)
 
     def require_exists(self) -> None:
         if self.is_deleted:
@@ -170,7 +171,7 @@ class Rollout:
         if file := self._files.read_media(media_hash):
             return file
         self.require_exists()
-        self.history_cache = HistoryCache()  # so that the files of the next resent history are read, and mend it
+        self._distrust_media()
         raise DamagedMedia(f"The stored media file {media_hash} is damaged. Sending it again mends it.")
 
     async def records(self, nodes: Sequence[Node], *, with_routing: bool = False) -> list[TurnRecord]:
@@ -246,7 +247,7 @@ class Rollout:
     def _find_media_damage(self, nodes: list[StoredNode], hashes: list[str], known: frozenset[str]) -> frozenset[str]:
         if not (lost := {key for key in hashes if self._files.read_media(key) is None}):
             return known
-        self.history_cache = HistoryCache()
+        self._distrust_media()
         records = (self.read_records([node])[0] for node in nodes if node.id not in known)
         holders = {record.id for record in records if not lost.isdisjoint(record.file_hashes)}
         return self._with_descendants(nodes, holders | known)
@@ -269,7 +270,15 @@ class Rollout:
     def notice_changed_media(self) -> None:
         """Drops the history cache if a stored file has changed, so that a resent history is read whole and mends it."""
         if any(stamp != self._files.stamp("media", key) for key, stamp in self._media_stamps.items()):
-            self.history_cache, self._media_stamps = HistoryCache(), {}
+            self._distrust_media()
+
+    def _distrust_media(self) -> None:
+        """The files of the next resent history are then read, and mend those that are damaged."""
+        self.history_cache, self._media_stamps = HistoryCache(), {}
+
+    def holds_intact(self, media_hash: str) -> bool:
+        """Whether a turn of this rollout has the file, and it was intact at the last `notice_changed_media`."""
+        return media_hash in self._media_stamps and media_hash in self._held_media
 
     def _note_intact(self, files: Iterable[MediaFile]) -> None:
         self._media_stamps.update((file.hash, self._files.stamp("media", file.hash)) for file in files)
@@ -353,7 +362,7 @@ class Rollout:
             cost = 4 * len(record.tokens.expanded) + (self.stored_size([closest]) if closest else 0)
             turn = await offload(cost, turns.prepare, node, record, routing, closest)
             new = self._not_stored(media)
-            sizes = {file.hash: len(file.data) for file in media if not self._index.holds_media(self._row, file.hash)}
+            sizes = {file.hash: len(file.data) for file in media if file.hash not in self._held_media}
             self.require_room(turn.size + sum(sizes.values()), turn.num_digests)
             size = turn.size + sum(len(file.data) for file in new)
             with self._disk_space(size), self._undone_on_error(offset, staged, published):
@@ -364,6 +373,7 @@ class Rollout:
                 self._index.add_turn(self._row, stored, totals, sizes, time.time())
         self._totals = totals
         unlink_all(staged.values())
+        self._held_media.update(sizes)
         self._note_intact(media)
         turns.add(stored, record, routing)
         self._add(stored, branch.extended([record]))
