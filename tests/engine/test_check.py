@@ -72,6 +72,17 @@ async def test_logprobs_routing_and_a_ban_that_do_not_hold_fail(monkeypatch):
     assert re.match("FAIL .*sampled a media placeholder", found["placeholders are banned"])
 
 
+async def test_a_talker_is_asked_to_speak():
+    def obey_the_grammar(exchange):
+        call = '<tool_call>\n{"name": "search", "arguments": {}}\n</tool_call>'
+        return call if "structured_outputs" in exchange.params else None
+
+    async with FakeEngine(QWEN, speaks=True, respond=obey_the_grammar) as engine:
+        status, found, _ = await check("--engine-url", engine.url)
+    assert (status, found["spoken replies"].split()[0]) == (0, "ok"), found
+    assert sum("speech" in exchange.request for exchange in engine.exchanges) == 2
+
+
 async def test_an_engine_that_is_not_ready_is_status_2():
     async with FakeEngine(QWEN, api_key="key") as engine:
         status, found, errors = await check("--engine-url", engine.url)

@@ -58,6 +58,11 @@ class _Scenario(Struct, frozen=True):
     asks_chat_route: bool = True
 
 
+_SPOKEN = _Scenario(
+    "spoken replies", [[user("Say hello.")], [user("Again.")]], {"speech": {"sampling": {"max_tokens": _REPLY_TOKENS}}}
+)
+
+
 class _Prompted(Struct):
     prompt_token_ids: list[int]
 
@@ -111,14 +116,14 @@ def _scenarios(renderer: Renderer, modalities: list[Modality]) -> Iterator[_Scen
         yield _Scenario(f"{modality} first", [[user(one, "What is it?")], more])
         yield _Scenario(f"{modality} between text", [[user("Here:\n", one, "\nAnd:", two, "Compare them.")], more])
         yield _Scenario(f"{modality} adjacent", [[user("Compare:", one, two)], more])
-        yield _Scenario(f"{modality} in later turns", [[user("Hello.")], [user(one)], [user("Again:", one)]])
+        yield _Scenario(f"{modality} in later turns", [[user("Hello.")], [user(one)], [user(one, "Again?")]])
         result = [*calling, tool_result(_CALL["id"], "Found:", one)]
         yield _Scenario(f"{modality} in a tool result", [[user("Look it up.")], result, more])
     if len(modalities) > 1:
         yield _Scenario("all modalities at once", [[user(*map(_part, modalities), "Describe them.")], more])
     if modalities:
         tempted = {"logit_bias": dict.fromkeys(map(str, renderer.placeholder_ids), 100)}
-        tails = [[user("Go on.")], [user("Here:", _part(modalities[0]))]]
+        tails = [[user("Go on.")], [user(_part(modalities[0]), "What is it?")]]
         yield _Scenario("placeholders are banned", tails, sampling=tempted)
 
 
@@ -133,7 +138,8 @@ class _EngineCheck:
         for finding in self._flags():
             yield finding
         modalities = sorted(self._renderer.modalities - self._info.media_off.keys())
-        plays = {each.name: partial(self._play, each) for each in _scenarios(self._renderer, modalities)}
+        scenarios = [*_scenarios(self._renderer, modalities), *([_SPOKEN] if self._info.talker else [])]
+        plays = {each.name: partial(self._play, each) for each in scenarios}
         for name, play in (plays | {"a harness's tool call": self._play_harness}).items():
             try:
                 verdict, detail = await play()
