@@ -1,7 +1,6 @@
 """Receives a request's body: counted as it arrives, decompressed in steps, and within its limits."""
 
 import asyncio
-import io
 import secrets
 import zlib
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from turnbridge.errors import BridgeError, InvalidRequest, TooLarge
 from turnbridge.intake import decode_json
 from turnbridge.json_scan import SplitBody, long_strings
 from turnbridge.settings import Settings
+from turnbridge.wire.events import Received
 
 _STEP = 2**18  # bytes to take or to inflate before other callers get a turn
 _INPUT_STEP = 2**14
@@ -40,7 +40,7 @@ async def _upload(request: web.Request, settings: Settings) -> bytes:
     ticket, pacer = request[TICKET], request.app[ADMISSION].pacer
     limit = min(settings.max_body_bytes, settings.max_bytes_in_flight)
     inflater = _inflater(request)
-    body, num_sent, pause_at = io.BytesIO(), 0, _STEP  # unlike a list of pieces, it ends as bytes with no second copy
+    body, num_sent, pause_at = Received(), 0, _STEP
 
     def check(size: int) -> None:
         if size > limit:
@@ -50,20 +50,23 @@ async def _upload(request: web.Request, settings: Settings) -> bytes:
     try:
         async with asyncio.timeout(settings.body_timeout) as timeout:
             ticket.begin_upload(timeout)
+            if not inflater:  # its bytes are taken as they come, so the socket need not be paused after each read
+                request.content.set_read_chunk_size(_STEP)
             while not request.content.at_eof():
                 sent, _ = await request.content.readchunk()  # unlike `readany`, it does not join and copy
                 check(num_sent := num_sent + len(sent))
                 for piece in inflater.pieces(sent) if inflater else (sent,):
-                    check(size := body.tell() + len(piece))
+                    check(size := body.size + len(piece))
                     ticket.grow_to(size)
-                    body.write(piece)
-                    pause_at -= max(len(piece), _INPUT_STEP)  # a tiny chunk takes time too
+                    body.add(piece if body.size >= len(_BOM) else (body.take() + piece).removeprefix(_BOM))
+                    # Taking bytes costs a tenth of inflating them, and a tiny chunk takes time too.
+                    pause_at -= max(len(piece) // (1 if inflater else 10), _INPUT_STEP)
                     if pause_at < 0:
                         pause_at = _STEP
                         await pacer.wait()
         if inflater and num_sent:
             inflater.finish()
-        return _as_utf8(body)
+        return _as_utf8(body.take())
     except TimeoutError:
         late = InvalidRequest(f"The body did not arrive in {settings.body_timeout:g} s (body_timeout).")
         raise ticket.dropped_for or late from None
@@ -71,21 +74,17 @@ async def _upload(request: web.Request, settings: Settings) -> bytes:
         raise InvalidRequest("The body does not fit its Content-Length or its chunks' lengths.") from error
     finally:
         ticket.end_upload()
-        body.close()  # an error's traceback would keep it
+        body.take()  # an error's traceback would keep it
 
 
-def _as_utf8(body: io.BytesIO) -> bytes:
+def _as_utf8(body: bytes) -> bytes:
     """JSON starts with an ASCII character, so its first bytes tell the usual mistakes apart."""
-    body.seek(0)
-    start = body.read(4)
+    start = body[:4]
     if start.startswith(_GZIP_MAGIC):
         raise InvalidRequest("The body is gzip, so it needs Content-Encoding: gzip.", "Content-Encoding")
     if start.startswith((b"\xff\xfe", b"\xfe\xff")) or (0 in start[:2] and any(start)):
         raise InvalidRequest("The body looks like UTF-16 or UTF-32. JSON must be sent as UTF-8.")
-    if start.startswith(_BOM):
-        body.seek(0)
-        body.write(b" " * len(_BOM))  # cutting it off would copy the body
-    return b"" if start == _BOM else body.getvalue()
+    return body
 
 
 def _inflater(request: web.Request) -> "_Inflater | None":

@@ -35,11 +35,12 @@ from turnbridge.store import Rollout
 from turnbridge.turn.inflight import PendingTurn
 from turnbridge.turn.plan import Prompt, StoredTurn, TurnRequest
 from turnbridge.wire.events import KEEPALIVE, event
-from turnbridge.wire.rollouts import ErrorBody, TurnBody
+from turnbridge.wire.rollouts import ErrorBody, Omitted, TurnBody
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import Turn, TurnDelta
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_TAIL: Sequence[Omitted] = ("tail",)
 _STREAM_BATCH = 2**15
 _TOKEN_COST = 64  # bytes of arrays and JSON
 
@@ -77,6 +78,8 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
 
 
 class _NativeWriter:
+    includes_turn = True
+
     def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
         yield HOLE
 
@@ -211,8 +214,8 @@ class _Reply:
     # The end of a stream, or all of a whole reply
 
     async def _send_rest(self, turns: list[StoredTurn]) -> None:
-        if self._omit:
-            turns = [structs.replace(turn, record=without(turn.record, self._omit)) for turn in turns]
+        if omit := self._omit if self._writer.includes_turn else _TAIL:
+            turns = [structs.replace(turn, record=without(turn.record, omit)) for turn in turns]
         num_bytes = sum(map(_reply_size, turns))
         cost = HEAVY if any(turn.lacks_routing for turn in turns) else num_bytes // 2
         with closing(Hold(self._request.app[SERVICE].engines.budget, self._rollout.id)) as hold:
@@ -231,7 +234,7 @@ class _Reply:
             await self.response.write_eof(data)
 
     def _rest(self, stored: list[StoredTurn]) -> Iterator[bytes]:
-        turns = [wire_turn(without(each.record, ["tail"]), self._rollout.options, each.speech) for each in stored]
+        turns = [] if isinstance(self._writer, _NativeWriter) else [*map(self._sampled_part, stored)]
         if not self._is_stream:
             assert self._pending[0].prompt
             yield from self._writer.whole(self._pending[0].prompt, turns)
@@ -239,8 +242,12 @@ class _Reply:
         yield from self._unsent_deltas()
         for index, turn in enumerate(self._pending):
             if turn.deltas is None:  # it is a replay, or was started by a whole request
-                yield self._event(index, _as_one_delta(turns[index]))
+                yield self._event(index, _as_one_delta(self._sampled_part(stored[index])))
         yield self._writer.end(turns)
+
+    def _sampled_part(self, turn: StoredTurn) -> Turn:
+        record = without(turn.record, _TAIL) if self._writer.includes_turn else turn.record
+        return wire_turn(record, self._rollout.options, turn.speech)
 
     def _with_whole_turns(self, pieces: Iterator[bytes], stored: list[StoredTurn]) -> Pieces:
         """Fills the writer's holes, one turn at a time."""

@@ -291,7 +291,7 @@ class MessagesWriter:
     def __init__(self, stops: Stops, *, hides_thinking: bool, include_turn: bool) -> None:
         self._stops = stops
         self._hides_thinking = hides_thinking
-        self._include_turn = include_turn
+        self.includes_turn = include_turn
         self._turn_id = ""
         self._index = -1
         self._open: str | None = None
@@ -347,7 +347,7 @@ class MessagesWriter:
         return {"stop_reason": _STOP_REASONS[turn.finish_reason], "stop_sequence": None}
 
     def _native(self, turn: Turn) -> dict[str, Raw]:
-        return {"turn": WHOLE_TURN} if self._include_turn else {}
+        return {"turn": WHOLE_TURN} if self.includes_turn else {}
 
     def _enter(self, block: dict[str, Any]) -> bytes:
         if self._open == block["type"]:

@@ -110,8 +110,11 @@ class ReplyWriter(Protocol):
     """Writes the reply to one request. `index` counts the request's turns, of which only `n` asks for several.
 
     The turns that it is given have only their sampled tokens. It writes `WHOLE_TURN` where a turn is to stand with all
-    its fields: never, or once for each turn and in their order.
+    its fields, in the turns' order.
     """
+
+    includes_turn: bool
+    """Whether it does that."""
 
     def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
         """The JSON body of a reply that is not streamed, in pieces that each hold at most one turn."""

@@ -149,6 +149,7 @@ def _plain(fields: dict[str, Any], *, is_function: bool = False) -> dict[str, An
 
 class ChatWriter:
     def __init__(self, sent: ChatRequest, renderer: Renderer) -> None:
+        self.includes_turn = sent.include_turn
         self._sent = sent
         self._renderer = renderer
         self._head: dict[str, Any] = {"id": "", "created": int(time.time())}

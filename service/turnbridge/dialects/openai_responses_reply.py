@@ -113,7 +113,7 @@ class ResponsesWriter:
         self._head = echo | {"object": "response", "created_at": int(time.time()), "model": ""}
         self._output = _Output("", aliases)
         self._include_reasoning = include_reasoning
-        self._include_turn = include_turn
+        self.includes_turn = include_turn
         self._numbers = count()
 
     def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
@@ -164,7 +164,7 @@ class ResponsesWriter:
         response |= {"temperature": turn.sampling.temperature, "top_p": turn.sampling.top_p or 1.0}
         if turn.finish_reason == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        return response | {"turn": WHOLE_TURN} if self._include_turn else response
+        return response | {"turn": WHOLE_TURN} if self.includes_turn else response
 
 
 def _usage(usage: Usage) -> Json:

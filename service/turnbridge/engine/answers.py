@@ -1,6 +1,5 @@
 """Reads the engine's answer to one call. A large answer stays in the kernel's buffers until the budget has room."""
 
-import io
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
 
@@ -9,7 +8,7 @@ import aiohttp
 from turnbridge.budget import FREE, Hold, Stage
 from turnbridge.concurrency import HEAVY, Pacer, offload
 from turnbridge.engine.protocol import Chunk, EngineInfo, GenerateRequest, Unreachable, read_chunk
-from turnbridge.wire.events import read_events
+from turnbridge.wire.events import Received, read_events
 
 _ANSWER_COST = 2
 """An answer is in memory as its body, and as what that decodes to."""
@@ -24,10 +23,11 @@ async def read_whole(response: aiohttp.ClientResponse, request: GenerateRequest,
     size = response.content_length or _UNKNOWN_SIZE
     await hold.take(_ANSWER_COST * size, Stage.ENGINE_ANSWER)
     await pacer.wait()
-    body = io.BytesIO()  # it grows as the pieces come, where joining them would hold up the loop at the end
-    async for piece, _ in response.content.iter_chunks():
-        body.write(piece)
-    return await offload(body.tell() // 4, read_chunk, body.getvalue(), request)
+    body = Received()
+    response.content.set_read_chunk_size(HEAVY)  # it has room now, so the socket need not be paused after each read
+    while not response.content.at_eof():
+        body.add((await response.content.readchunk())[0])
+    return await offload(body.size // 4, read_chunk, body.take(), request)
 
 
 async def read_streamed(

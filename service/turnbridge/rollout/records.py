@@ -1,5 +1,6 @@
 """What is stored for a turn. A new field needs a default, and any other change needs a new format version."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from turnbridge.wire.tokens import FinishReason, Fork, LogprobsMode, RoutedExper
 
 
 def pack_ids(ids: list[int]) -> bytes:
-    return np.array(ids, "<i4").tobytes()
+    return struct.pack(f"<{len(ids)}i", *ids)
 
 
 def unpack_ids(data: bytes) -> Ints:

@@ -178,12 +178,6 @@ class Rollout:
         cost = HEAVY if with_routing else self._turns.records_size(nodes)
         return await offload(cost, self.read_records, nodes, with_routing=with_routing)
 
-    def stored_size(self, nodes: Iterable[Node]) -> int:
-        """About how many bytes these turns have without their media, counting what they share with others."""
-        stored = [self._nodes[node.id] for node in nodes]
-        routing = (node.routing.size + (node.shared_routing.size if node.shared_routing else 0) for node in stored)
-        return self._turns.records_size(stored) + sum(routing)
-
     def media_size(self, media_hash: str) -> int:
         return self._files.stamp("media", media_hash)[0]
 
@@ -359,7 +353,7 @@ class Rollout:
             return turns.write(turn)
 
         with self._noting_damage():
-            cost = 4 * len(record.tokens.expanded) + (self.stored_size([closest]) if closest else 0)
+            cost = 4 * len(record.tokens.expanded) + (turns.cost_of_sharing(closest) if closest else 0)
             turn = await offload(cost, turns.prepare, node, record, routing, closest)
             new = self._not_stored(media)
             sizes = {file.hash: len(file.data) for file in media if file.hash not in self._held_media}
@@ -376,7 +370,9 @@ class Rollout:
         self._held_media.update(sizes)
         self._note_intact(media)
         turns.add(stored, record, routing)
-        self._add(stored, branch.extended([record]))
+        self.tree.add(stored)
+        if not stored.base:  # most siblings, and the forks of a harness that edits every step, are never continued
+            self._keep_extended(stored, branch.extended([record]))
         self._num_bytes += turn.size + sum(sizes.values())
         self._folder.num_bytes += turn.size + sum(len(file.data) for file in new)
         if was_verified:
@@ -404,9 +400,8 @@ class Rollout:
                 unlink_all([*published, *staged.values()])
             raise
 
-    def _add(self, node: StoredNode, branch: Branch) -> None:
+    def _keep_extended(self, node: StoredNode, branch: Branch) -> None:
         """Keeps its branch and its parent's, for a next turn or a sibling. Older ones are seldom asked for."""
-        self.tree.add(node)
         if node.parent and (grandparent := self._nodes[node.parent].parent):
             self._branches.pop(grandparent, None)
         if node.parent and node.parent in self._branches:

@@ -196,6 +196,10 @@ class TurnFile:
 
     # Writing
 
+    def cost_of_sharing(self, closest: Node) -> int:
+        """About how many bytes `prepare` handles to compare a turn with this one."""
+        return self.records_size([closest]) + self.nodes[closest.id].routing.size // 8
+
     def prepare(
         self, node: Node, record: TurnRecord, routing: Sequence[RoutedExperts], closest: Node | None
     ) -> PreparedTurn:

@@ -1,4 +1,4 @@
-"""Server-sent events, which both the engine and the service stream."""
+"""Bodies that come in pieces, and server-sent events, which both the engine and the service stream."""
 
 import io
 from collections.abc import AsyncIterable, AsyncIterator
@@ -6,6 +6,35 @@ from collections.abc import AsyncIterable, AsyncIterator
 from turnbridge.wire.arrays import to_json
 
 KEEPALIVE = b": keep-alive\n\n"
+_MOST_JOINED, _MOST_PIECES = 2**24, 2**12
+
+
+class Received:
+    """Bytes that come in pieces. Most are joined once, at their end, which is the fewest copies.
+
+    Joining hundreds of megabytes would hold up the event loop and double the memory, so those grow in a buffer.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._pieces: list[bytes] = []
+        self._buffer = io.BytesIO()
+
+    def add(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self.size += len(piece)
+        if self.size > _MOST_JOINED or len(self._pieces) > _MOST_PIECES:
+            self._buffer.writelines(self._pieces)
+            self._pieces.clear()
+
+    def take(self) -> bytes:
+        """All of them. It is empty afterwards."""
+        pieces, buffer = self._pieces, self._buffer
+        self.size, self._pieces, self._buffer = 0, [], io.BytesIO()
+        if not buffer.tell():
+            return b"".join(pieces)
+        buffer.writelines(pieces)
+        return buffer.getvalue()
 
 
 def event(data: object, name: str | None = None) -> bytes:
@@ -16,24 +45,19 @@ def event(data: object, name: str | None = None) -> bytes:
 
 async def read_events(stream: AsyncIterable[bytes]) -> AsyncIterator[tuple[bytes, bytes]]:
     """Each event's name and JSON. A line can have hundreds of megabytes, and is not copied once it is whole."""
-    name, line = b"", io.BytesIO()
+    name, line, is_data = b"", Received(), False
     async for received in stream:
-        *ends, rest = received.split(b"\n")
-        for end in ends:
-            if line.tell():
-                line.write(end)
-                line.seek(0)
-                if is_data := line.read(5) == b"data:":
-                    line.seek(0)
-                    line.write(b"     ")  # JSON may start with spaces, and cutting these off would copy the rest
-                whole, line = line.getvalue(), io.BytesIO()
-                if is_data:
-                    yield name, whole
-                    continue
-            else:
-                whole = end
-            if whole.startswith(b"event:"):
-                name = whole[6:].strip()
-            elif whole.startswith(b"data:"):
-                yield name, whole[5:]
-        line.write(rest)
+        pieces = received.split(b"\n")
+        for at, piece in enumerate(pieces, start=1):
+            if is_data:
+                line.add(piece)
+            else:  # the field's name comes off while the line is still short
+                is_data = (start := line.take() + piece).startswith(b"data:")
+                line.add(start[5:] if is_data else start)
+            if at == len(pieces):
+                break
+            if is_data:
+                is_data = False
+                yield name, line.take()
+            elif (field := line.take()).startswith(b"event:"):
+                name = field[6:].strip()
