@@ -16,7 +16,7 @@ _STAGES = {
     "HTTP, with socket writes": r"\(aiohttp/(?!web_(app|middlewares))|api/http\.py",
     "decode the request, media": r"turnbridge/(intake|media)\.py",
     "dialect, history matching": r"turnbridge/(dialects|history)/",
-    "tokenise": r"render/vocab\.py",
+    "tokenise": r"render/(vocab|encoder)\.py",
     "parse the reply": r"render/reply/",
     "template": r"turnbridge/render/",
     "decode the engine's answer": r"engine/protocol\.py",

@@ -1,14 +1,9 @@
 """Bridged tokens against two independent renderers, on the real tokenizers."""
 
-import random
-from pathlib import Path
-
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from renderers import Qwen3VLRendererConfig
 from renderers.qwen3_vl import Qwen3VLRenderer
-from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from tests.render.chats import (
     IMAGE,
@@ -27,7 +22,6 @@ from tests.render.chats import (
 from tests.render.checkpoints import BAGEL, GRANITE, QWEN3_OMNI, QWEN3_VL, SMOLVLM, renderer, tokenizer
 from turnbridge.chat import Setup
 from turnbridge.render.types import Previous
-from turnbridge.render.vocab import ASCII_FORMS, Vocab
 
 WORDS = ["a", "user", "assistant", "Picture 1", " ", "  ", "\n", "\n\n", "\t", "42", ".", '"', "\\", "<", "|>", "{{"]
 WORDS += ["é", "e\u0301", "你好", "🦙", "\r\n", "\x00", "def f(x):\n    return x\n" * 5]
@@ -107,21 +101,3 @@ def test_qwen3_vl_equals_the_renderers_package(turns, numbered):
         # The peer's own bridge takes no assistant message, and needs processed media to number it.
         if parent and not numbered and all(message.role != "assistant" for message in tail):
             assert ids == peer.bridge_to_next_turn(parent[0], parent[1], openai_form(tail), **options).token_ids
-
-
-@pytest.mark.parametrize("pattern", ASCII_FORMS, ids=["qwen3", "qwen3.5", "llama3"])
-def test_the_cached_encoder_equals_the_tokenizer(pattern):
-    backend = Tokenizer.from_file(f"{QWEN3_VL}/tokenizer.json")
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
-    )
-    vocab, rng = Vocab(backend), random.Random(0)
-    assert vocab.encode.__name__ == "cached"
-    pieces = [*map(chr, range(128)), *WORDS, *WORDS, "'S", "'ll", "12345", "=" * 120, "<|im_end|>", "<think>", "\u0338"]
-    texts = ["".join(rng.choices(pieces, k=rng.randrange(12))) for _ in range(5000)]
-    line_ends = ["\n", "\r\n", "\n\n", "\n  ", "\n\t", " \n", ":\n", "\n\u00a0"] * 8
-    texts += ["".join(rng.choices(pieces + line_ends, k=4000)) for _ in range(100)]
-    texts += ["".join(rng.choices(pieces[:128] + line_ends, k=4000)) for _ in range(100)]
-    source = Path(random.__file__).read_text()
-    for text in [*texts, *(source[at : at + 2400] for at in range(0, len(source), 2400))]:
-        assert vocab.encode(text) == backend.encode(text, add_special_tokens=False).ids

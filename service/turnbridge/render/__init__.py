@@ -13,6 +13,7 @@ __all__ = ["Renderer", "ReplyParser"]
 
 # One text is encoded at a time, so handing it to a pool of threads only costs CPU.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 
 # The service has no torch by design, and makes no model, so these notices would only mislead.
 logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in record.getMessage())

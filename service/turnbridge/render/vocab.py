@@ -4,16 +4,15 @@ import hashlib
 import re
 import secrets
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
-from itertools import accumulate, chain, groupby, pairwise
-from operator import attrgetter
+from itertools import accumulate, groupby, pairwise
 
-import msgspec
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from turnbridge.errors import ContextLengthExceeded, UnsupportedContent
+from turnbridge.render.encoder import Encoder
 
 Span = tuple[int, int]
 
@@ -22,29 +21,7 @@ SEAM_TOKENS = 32
 """More tokens than cutting a text in two can add."""
 ROOMY_CHARS_PER_TOKEN = 6
 """Text with more characters than this for each token of room is counted in chunks before it is encoded."""
-
-_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n{L}{N}]?{word}+|{number}| ?[^\s{L}{M}{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_UNICODE = {"L": r"\p{L}", "N": r"\p{N}"}
-_ASCII = {"L": "A-Za-z", "N": "0-9", "M": "", "word": "[A-Za-z]"}
-ASCII_FORMS = {
-    # Qwen2 and Qwen3, Qwen3.5, and Llama 3 and GLM.
-    _PATTERN.format(**_UNICODE, M="", word=r"\p{L}", number=r"\p{N}"): "[0-9]",
-    _PATTERN.format(**_UNICODE, M=r"\p{M}", word=r"[\p{L}\p{M}]", number=r"\p{N}"): "[0-9]",
-    _PATTERN.format(**_UNICODE, M="", word=r"\p{L}", number=r"\p{N}{1,3}"): "[0-9]{1,3}",
-}
-"""The word patterns of known tokenizers, and how each matches a number. On ASCII they differ in nothing else."""
-
-LINE_END = re.compile(r"\n(?=[ \t]{0,64}[!-~])")
-"""Each of those patterns ends a word here, whatever stands before."""
-
-BLOCK_CHARS = 1 << 10
-"""Text is taken in blocks of whole lines, so that one character beyond ASCII slows only its own."""
-MAX_BLOCK_CHARS = 1 << 15
-"""A longer block goes to the library, which lets other threads run meanwhile."""
-MAX_WORD_CHARS = 100
-MAX_WORDS = 1 << 15
+_ASCII = "".join(map(chr, range(128)))
 
 
 def random_marker() -> str:
@@ -97,17 +74,14 @@ class Vocab:
         self._true_ids = {self._break_tokenizer.token_to_id(spelling): id for spelling, id in self.added.items()}
         self.size = len(self._bytes)
         self._sizes = np.fromiter(map(len, self._bytes), np.int16)
-        self._cached = _cached_encoder(tokenizer, added, self._encode)
-        self.encode = self._cached or self._encode
+        encoder = Encoder(tokenizer)
+        self.encode = encoder.encode
+        self._keeps_ascii = encoder.is_fast and _is_byte_level(tokenizer) and self.decode(self.encode(_ASCII)) == _ASCII
 
     @property
     def fingerprint(self) -> str:
         """A hash of what each id means, which is all that stored tokens depend on."""
         return hashlib.sha256(b"\xff\0".join(self._bytes)).hexdigest()
-
-    def _encode(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
 
     def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         """Encode `text`, without its `BREAK`s, and find the tokens that overlap each span of characters."""
@@ -115,7 +89,7 @@ class Vocab:
             return self._encode_broken(text, spans)
         ids = self.encode(text)
         # If the tokenizer normalised, stripped or added something, only its own offsets say where tokens are.
-        if not (self._cached and text.isascii()) and b"".join(self.token_bytes(ids)) != text.encode():
+        if not (self._keeps_ascii and text.isascii()) and b"".join(self.token_bytes(ids)) != text.encode():
             offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
             return ids, [_tokens_in(span, offsets, text) for span in spans]
         ends = self._sizes.take(np.fromiter(ids, np.intp, len(ids))).cumsum().data
@@ -173,16 +147,21 @@ def byte_alphabet() -> dict[int, int]:
     return {byte: char for char, byte in enumerate(sorted({*range(256)} - printable), start=256)}
 
 
+def _is_byte_level(tokenizer: Tokenizer) -> bool:
+    return "ByteLevel" in repr(tokenizer.decoder)
+
+
 def _token_bytes(tokenizer: Tokenizer, added: dict[str, int]) -> list[bytes]:
     """Chat models spell tokens in one of two ways: GPT-2's alphabet of bytes, or SentencePiece's."""
     size = max([tokenizer.get_vocab_size(with_added_tokens=False), *(id + 1 for id in added.values())])
     spellings = (tokenizer.id_to_token(id) or "" for id in range(size))
-    if "ByteLevel" in repr(tokenizer.decoder):
+    if _is_byte_level(tokenizer):
         moved = {char: byte for byte, char in byte_alphabet().items()}
         table = [spelling.translate(moved).encode("latin-1", "replace") for spelling in spellings]
     else:
         byte = re.compile("<0x[0-9A-F]{2}>")
         table = [bytes.fromhex(s[3:5]) if byte.fullmatch(s) else s.replace("▁", " ").encode() for s in spellings]
+        added = {spelling: id for spelling, id in added.items() if spelling.strip("▁")}  # Gemma adds runs of spaces
     for spelling, id in added.items():
         table[id] = spelling.encode()
     return table
@@ -220,68 +199,3 @@ def _byte_spans(text: str, spans: Sequence[Span]) -> list[Span]:
     sizes = accumulate((len(text[start:end].encode()) for start, end in pairwise(points)), initial=0)
     at = dict(zip(points, sizes, strict=True))
     return [(at[start], at[end]) for start, end in spans]
-
-
-def _cached_encoder(
-    tokenizer: Tokenizer, added: dict[int, AddedToken], encode: Callable[[str], list[int]]
-) -> Callable[[str], list[int]] | None:
-    """A function that equals `encode`, at about a third of the CPU for ASCII text. None for other tokenizers.
-
-    The common byte-level tokenizers cut text into words with one pattern and encode each word alone, so a word's ids
-    can be cached. Most of the library's time goes to keeping offsets, which are not needed here.
-    """
-    number = ASCII_FORMS.get(_word_pattern(tokenizer, added.values()))
-    if number is None:
-        return None
-    words_of = re.compile(_PATTERN.format(**_ASCII, number=number), re.ASCII).findall
-    added_ids = {token.content: id for id, token in added.items()}
-    split = re.compile(f"({spelling_pattern(added_ids).pattern})").split
-    alphabet = byte_alphabet()
-    tokenize, letters = tokenizer.model.tokenize, [alphabet.get(byte, byte) for byte in range(128)]
-    id_of = attrgetter("id")
-
-    @lru_cache(MAX_WORDS)
-    def word_ids(word: str) -> tuple[int, ...]:
-        return tuple(map(id_of, tokenize(word.translate(letters))))
-
-    def cached(text: str) -> list[int]:
-        ids: list[int] = []
-        for at, piece in enumerate(split(text)):
-            if at % 2:
-                ids.append(added_ids[piece])
-                continue
-            for block in _blocks(piece):
-                is_plain = block.isascii() and len(block) <= MAX_BLOCK_CHARS
-                if is_plain and max(map(len, words := words_of(block))) <= MAX_WORD_CHARS:
-                    ids += chain.from_iterable(map(word_ids, words))
-                else:
-                    ids += encode(block)
-        return ids
-
-    return cached
-
-
-def _blocks(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        cut = LINE_END.search(text, start + BLOCK_CHARS)
-        end = cut.end() if cut else len(text)
-        yield text[start:end]
-        start = end
-
-
-def _word_pattern(tokenizer: Tokenizer, added: Collection[AddedToken]) -> str:
-    """The tokenizer's pattern, if it does nothing else that could change ASCII text."""
-    if any(token.lstrip or token.rstrip or token.single_word or token.normalized for token in added):
-        return ""
-    if repr(tokenizer.normalizer) not in ("None", "NFC()") or getattr(tokenizer.model, "dropout", True):
-        return ""
-    match tokenizer.pre_tokenizer and msgspec.json.decode(tokenizer.pre_tokenizer.__getstate__()):
-        case {
-            "pretokenizers": [
-                {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False},
-                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
-            ]
-        }:
-            return pattern
-    return ""
