@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import uvloop
 
-from benchmarks import arena, bounds, bursts, compare, inputs, profiles
+from benchmarks import arena, bounds, bursts, compare, inputs, profiles, serving
 from benchmarks.features import features
 from benchmarks.flat import flat
 from benchmarks.node import node
@@ -20,7 +20,6 @@ from benchmarks.paths import paths, store
 from benchmarks.plot import plot
 from benchmarks.processes import Invalid, raise_file_limit
 from benchmarks.report import DOCS, fill, page_with
-from benchmarks.serving import serving
 from benchmarks.waiting import waiting
 from benchmarks.window import window
 from benchmarks.workloads import WORKLOADS
@@ -67,6 +66,11 @@ def _bounds(args):
     return uvloop.run(bounds.bounds([SCENARIOS[name] for name in args.scenario], int(args.memory_cap * 2**30), _say))
 
 
+def _latency(part, args):
+    options = {"concurrencies": args.at_once, "num_pairs": args.pairs}
+    return uvloop.run(part(**{name: value for name, value in options.items() if value}))
+
+
 PARTS = {
     "compare": _compare,
     "gateway": lambda args: _compare(args, compare.AGENTCORE),
@@ -78,7 +82,9 @@ PARTS = {
     "features": lambda args: uvloop.run(features(args.feature, args.profile, _say)),
     "store": lambda _: uvloop.run(store()),
     "node": lambda args: uvloop.run(node(args.runs, args.profile)),
-    "serving": lambda _: uvloop.run(serving()),
+    "serving": lambda args: _latency(serving.serving, args),
+    "smolvlm": lambda args: _latency(serving.smolvlm, args),
+    "speech": lambda args: _latency(serving.speech, args),
     "window": lambda _: uvloop.run(window()),
 }
 
@@ -116,12 +122,15 @@ def _arguments():
     loads = parser.add_argument_group("for bounds")
     loads.add_argument("--scenario", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     loads.add_argument("--memory-cap", type=float, default=arena.MEMORY_CAP / 2**30, metavar="GIB")
+    latency = parser.add_argument_group("for serving, smolvlm and speech")
+    latency.add_argument("--at-once", nargs="+", type=int, choices=serving.CONCURRENCIES)
+    latency.add_argument("--pairs", type=int, choices=serving.STUDENT_T, help="the pairs of blocks in each row")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     if args.runs < 1:
         parser.error("--runs must be at least 1")
-    options = [*group._group_actions, *loads._group_actions]
+    options = [*group._group_actions, *loads._group_actions, *latency._group_actions]
     if args.write_docs and any(getattr(args, one.dest) != one.default for one in options):
         parser.error("--write-docs takes whole parts on their defaults, without a profiler")
     return args

@@ -207,9 +207,10 @@ def _ratios(peer, name, side, by_side):
         return [f"{ratio:.1f}x", *(f"{target}x {verdict(ratio >= target)}" if target else "" for target in targets)]
 
     cpu, *verdicts = against(ratios("cpu"), *peer.targets.get((name, side), peer.targets.get(name, (None, None))))
+    # Under a megabyte, a gain is the allocator's noise.
+    memory = against(ratios("memory_gain", 1e6), MEMORY_TARGET if peer is VERIFIERS else None)
     return [
         *(name, side, cpu, ", ".join(f"{ratio:.1f}" for ratio in ratios("cpu")), *verdicts),
-        # Under a megabyte, a gain is the allocator's noise.
-        *against(ratios("memory_gain", 1e6), MEMORY_TARGET if peer is VERIFIERS and name != "streamed" else None),
+        *(("", "") if WORKLOADS[name].token_delay else memory),  # so few rollouts gain too little to compare
         *against(ratios("engine_bytes"), ENGINE_BYTES_TARGETS.get(name)),
     ]

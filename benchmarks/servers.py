@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.processes import Invalid, Meter, child, new_session
 from tests.support.paths import CACHE
+from tests.support.real_engine import START_TIMEOUT
 from tests.support.service import service_process
 
 SAMPLING = {"temperature": 1.0, "max_tokens": 4096}
@@ -124,7 +125,8 @@ def data_folder():
 async def turnbridge_in(folder, engine):
     """`engine` has the `model`, and the `flags` that lead turnbridge to it."""
     started = time.perf_counter()
-    with service_process(folder, engine.model, *engine.flags) as process:
+    with service_process(folder, engine.model, *engine.flags, wait_for=None) as process:
+        process.wait_until(timeout=START_TIMEOUT)
         async with new_session() as http:
             yield Turnbridge(process.url, process.popen.pid, http, folder, time.perf_counter() - started)
 

@@ -18,7 +18,7 @@ from benchmarks.harnesses import DIALECTS
 from benchmarks.plot import plot
 from benchmarks.processes import Invalid, Meter
 from benchmarks.report import DOCS, fill, page_with
-from benchmarks.serving import interval
+from benchmarks.serving import interval, table_row
 from benchmarks.workloads import Player, Workload
 from tests.support import media
 from tests.support.service import QWEN
@@ -130,6 +130,14 @@ def test_the_interval_is_students():
     ratios = np.exp([0.1, 0.3] * 4)
     expected = np.exp([0.2, 0.2 - 0.0894, 0.2 + 0.0894])
     assert interval(np.stack([np.ones(8), ratios], axis=1)) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ratios", "expected"),
+    [([1.01, 1.012], "2%: met"), ([0.9, 1.2], "within the noise"), ([1.03, 1.04], "2%: **missed**")],
+)
+def test_a_slower_side_misses_only_beyond_the_noise(ratios, expected):
+    assert table_row("", 1, np.array([[1, ratio, 0] for ratio in ratios * 4]))[5] == expected
 
 
 def test_the_manual_has_a_place_for_every_table():
