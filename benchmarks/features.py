@@ -26,7 +26,7 @@ from tests.support.service import OMNI, QWEN
 _REPEATS = 3
 _PROFILED_CPU = 1.5  # seconds
 _IDLE_SECONDS = 5.5  # vLLM closes a connection after 5
-_ONE_TURN = Workload(num_turns=1, num_rollouts=1)
+_ONE_TURN = Workload(num_turns=1, num_rollouts=1, has_tools=False)
 
 
 class _Bench:
