@@ -165,13 +165,6 @@ async def _store_costs(player, count):
     ]:
         require(name, len((await server.call("GET", f"/rollouts?{query}"))["rollouts"]), num_found)
         yield name, await median_cpu(server, lambda query=query: server.send("GET", f"/rollouts?{query}"))
-    for name, url in [
-        ("list the highest rewards", "/rollouts?limit=8&order=reward_desc"),
-        ("`GET /overview`", "/overview"),
-        ("`GET /overview`, by metadata", "/overview?by=metadata.split"),
-        ("`GET /overview` of a group", "/overview?group=g0"),
-    ]:
-        yield name, await median_cpu(server, lambda url=url: server.send("GET", url))
     yield "scrape the metrics", await median_cpu(server, lambda: server.send("GET", "/metrics"))
     yield "open a rollout", await median_cpu(server, server.open_one)
     doomed = await player.play(Workload(num_turns=4, num_rollouts=5, modality="image"))
