@@ -16,7 +16,7 @@ Flags = dict[str, str | None]
 SHARED = ("revision", "tokenizer", "tokenizer_revision")
 """The settings that are vLLM's flags too, and that both must agree on."""
 
-_ON_THE_ROLLOUT = "the token route ignores it. Set {} when you create a rollout"
+_ON_THE_ROLLOUT = "its defaults would not reach a turn. Set {} when you create a rollout"
 _NO_TOKENIZER = "turnbridge needs the engine's tokenizer, to compare vocabularies and to ban placeholders"
 _NO_HTTP = "turnbridge calls its child over plain HTTP"
 _REFUSED = {
