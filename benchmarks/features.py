@@ -192,10 +192,6 @@ def _video(format, number, num_frames):
     return media.video_part(media.video((number * 8 % 256, 0, 0), num_frames, format=format, rate=25), format)
 
 
-def _frames(number, count):
-    return media.frames_part(*(media.noise_image((number, frame), (320, 180), "jpeg") for frame in range(count)))
-
-
 class Feature(msgspec.Struct, frozen=True):
     name: str
     sizes: str  # with a place for "small or large"
@@ -238,7 +234,6 @@ FEATURES = [
         _feature(f"native turn, {name} video", "{} frames", 25, _file, functools.partial(_video, name), model=OMNI)
         for name in ("mp4", "webm", "avi")
     ),
-    _feature("native turn, a video as JPEG frames", "{} frames", 6, _file, _frames, model=OMNI),
 ]
 
 
