@@ -1,4 +1,4 @@
-"""The tests' fake engine as a process, with replies of source code and a note of how long each took."""
+"""The tests' fake engine as a process, with replies cut from the corpus and a note of how long each took."""
 
 import asyncio
 import json
@@ -59,7 +59,7 @@ class _Server:
         options = {"routing": ROUTING, "media_tokens": inputs.SCREEN_TOKENS, "max_model_len": 2**20, "record": False}
         self._engine = FakeEngine(model, respond=self._reply, **options)
         self._encode = self._engine.checkpoint.encode
-        source = inputs.source_code()
+        source = inputs.corpus()
         self._code_ids = self._encode("".join(source[at : at + 4000] for at in range(0, len(source), 40_000)))
         self._traffic = Traffic()
         self._last_request = b""

@@ -98,9 +98,6 @@ def corpus():
     return text
 
 
-source_code = corpus
-
-
 def label(step):
     """Ends each tail. It makes the tail unique, and the engine picks its reply by it."""
     return f"[step {step}]"
