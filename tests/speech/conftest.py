@@ -10,7 +10,7 @@ from tests.support.service import QWEN
 
 @pytest.fixture
 async def engine():
-    async with FakeEngine(QWEN, speaks=True) as fake:
+    async with FakeEngine(QWEN, stages=3, speaks=True) as fake:
         yield fake
 
 

@@ -120,6 +120,6 @@ async def test_what_cannot_be_served_is_refused_by_name(api, fields, param):
 
 
 async def test_an_engine_that_cannot_speak_is_unsupported_content(engine, start):
-    engine.options.speaks = False
+    engine.options.speaks, engine.options.stages = False, 1
     with refused(400, "unsupported_content", "speech"):
         await (await Chat.open(await start())).say("Hi").post(**SPOKEN)

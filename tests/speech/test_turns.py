@@ -217,7 +217,7 @@ async def test_no_damage_to_a_wav_header_is_an_internal_error(client, engine):
 
 
 async def test_an_engine_that_cannot_speak_is_never_asked_to(engine, start):
-    engine.options.speaks = False
+    engine.options.speaks, engine.options.stages = False, 1
     api = await start()
     with refused(400, "unsupported_content", "speech", "cannot speak"):
         await api.create(speech={})
@@ -225,6 +225,16 @@ async def test_an_engine_that_cannot_speak_is_never_asked_to(engine, start):
     with refused(400, "unsupported_content", "speech", "cannot speak"):
         await api.call("POST", f"/rollouts/{await api.create()}/turns", body)
     assert engine.exchanges == []
+
+
+async def test_a_vllm_omni_without_the_plug_in_gets_no_prompt(engine, start):
+    engine.options.speaks = False
+    api = await start(ready=False)
+    with refused(400, "unsupported_content", "speech", "without the speech plug-in"):
+        await api.turn(await api.create(speech={}), None, "Hi")
+    with refused(503, "engine_unavailable", match="without the speech plug-in"):
+        await api.turn(await api.create(), None, "Hi")
+    assert (engine.num_probes, engine.num_requests) == (0, 0)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from turnbridge.engine.protocol import (
     Chunk,
     EngineInfo,
     GenerateRequest,
+    LacksPlugin,
     Refusal,
     Talker,
     read_chunk,
@@ -37,6 +38,7 @@ _GREETING = Message("user", ("Hello.",))
 # Many scripts, so that two vocabularies differ on it.
 _TEXT = "Vocabulary: naïve façade, 中文分词, русский, العربية 🙂\n\tdef f(x): return x**20471  # zebra of the"
 _RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
+_LATER_STAGE = re.compile(rb'^vllm:num_requests_running\{[^}]*\bstage="1"', re.MULTILINE)
 _STOP_LIMIT = re.compile(r"Too many stop strings.*max number is (\d+)")
 _MANY_STOPS = [f"<stop {number}>" for number in range(1025)]
 _STARTED_AT = re.compile(rb"^process_start_time_seconds (\S+)", re.MULTILINE)
@@ -87,6 +89,9 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None, tri
     if model is None or not model.max_model_len:
         raise EngineError("The engine's /v1/models lists no model with a max_model_len.")
     await _check_vocabulary(http, renderer, model.id)
+    metrics, talker = await _read_metrics(http), await _find_talker(http)
+    if talker is None and _LATER_STAGE.search(metrics):  # it gets no prompt, since some would end its talker's process
+        raise LacksPlugin("The engine is vllm-omni without the speech plug-in. Start it as turnbridge-speech.")
     # A model can be sure of its own first token, such as <think>, which would make even a raw logprob 0.
     unlikely = structs.replace(ONE_TOKEN, allowed_token_ids=renderer.encode("zebra")[-1:])
     try:
@@ -98,7 +103,6 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None, tri
         await _raise_if_too_old(http)
     if not chunk.logprobs:
         raise EngineError("The engine sent no token when asked for one.")
-    metrics = await _read_metrics(http)
     ranks, started_at = {int(rank) for rank in _RANK.findall(metrics)}, _STARTED_AT.search(metrics)
     info = EngineInfo(
         model=model.id,
@@ -113,7 +117,7 @@ async def probe(http: EngineHttp, renderer: Renderer, num_ranks: int | None, tri
         routing_shape=chunk.rows.shape[1:] if chunk.rows else None,
         started_at=started_at[1].decode(errors="replace") if started_at else None,
         has_many_frontends=bool(ranks) and not started_at,  # their shared metrics describe no one process
-        talker=await _find_talker(http),
+        talker=talker,
     )
     if renderer.modalities:
         info = structs.replace(info, media_off=await trial.media_off(http, info))

@@ -161,6 +161,10 @@ class Chunk(Struct, frozen=True):
     """As JSON, which `speech/reply.py` reads. It comes with the finish reason."""
 
 
+class LacksPlugin(EngineError):
+    """A vllm-omni without the speech plug-in. Its token route answers with code2wav's output, and not the thinker's."""
+
+
 class EngineFailure(Exception):
     """A call failed. `retries.py` decides whether to make it again, and what to tell the caller."""
 

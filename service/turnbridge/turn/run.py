@@ -12,8 +12,8 @@ from msgspec import structs
 from turnbridge.chat import Call, Message, join_messages
 from turnbridge.concurrency import TEXT_COST, offload
 from turnbridge.engine.client import Session
-from turnbridge.engine.protocol import EngineInfo
-from turnbridge.errors import Damaged, InvalidRequest, TooLarge
+from turnbridge.engine.protocol import EngineInfo, LacksPlugin
+from turnbridge.errors import Damaged, EngineUnavailable, InvalidRequest, TooLarge, UnsupportedContent
 from turnbridge.history.digests import digest_messages, digest_tail, either
 from turnbridge.logs import fields
 from turnbridge.media import MediaFile
@@ -151,20 +151,28 @@ class TurnRun:
             known = await self._siblings.prefill(plan, known, sampler, rollout)
         return plan, known
 
+    @property
+    def _is_spoken(self) -> bool:
+        return bool(self._rollout.options.speech if self._request.speech is None else self._request.speech)
+
     def _sampling(self, position: bytes, engine: EngineInfo) -> tuple[Sampling, SpeechOptions | None]:
         rollout, request = self._rollout, self._request
         seed_salt = b"%s/%d" % (position, rollout.seed_index) if rollout.seed_index else position
         accept_raw = self._settings.logprobs_mode == "raw_logprobs"
         sampling = resolve_sampling(request, rollout.options, seed_salt, engine, accept_raw=accept_raw)
-        is_spoken = rollout.options.speech if request.speech is None else request.speech
-        return sampling, plan_speech(request, rollout.options, seed_salt, engine.talker) if is_spoken else None
+        return sampling, plan_speech(request, rollout.options, seed_salt, engine.talker) if self._is_spoken else None
 
     async def _render_plan(self, position: bytes) -> Plan:
         rollout, request, renderer, settings = self._rollout, self._request, self._renderer, self._settings
         if request.files:
             await rollout.mend_media(request.files.values())
         branch = await rollout.branch(request.parent) if request.parent else Branch(request.setup)
-        engine = await self._sampler.ready()
+        try:
+            engine = await self._sampler.ready()
+        except EngineUnavailable as error:
+            if isinstance(error.__cause__, LacksPlugin) and self._is_spoken:
+                raise UnsupportedContent(error.message, "speech") from error
+            raise
         sampling, speech = self._sampling(position, engine)
 
         room = engine.context_length - branch.num_tokens

@@ -22,6 +22,7 @@ class Options(msgspec.Struct, forbid_unknown_fields=True):
     routing: Routing | None = Routing()
     sampling_masks: bool = False
     max_stop_strings: int = 4
+    stages: int = 1  # vllm-omni runs Qwen3-Omni in 3
     speaks: bool = False  # as vllm-omni does with the speech plug-in
 
     media_tokens: int | None = None  # embeddings for each item; by default 2 to 9, by the file's bytes

@@ -120,6 +120,7 @@ class Routes:
             lines.append(f"# TYPE {name} {kind}")
             for rank in range(engine.options.ranks):
                 lines.append(f'{name}{{engine="{rank}",model_name="{engine.model_name}"}} {by_rank[rank]:.1f}')
+        lines += [f'vllm:num_requests_running{{stage="{stage}"}} 0.0' for stage in range(1, engine.options.stages)]
         return web.Response(text="\n".join(lines) + "\n")
 
     async def _pause(self, request):
