@@ -16,6 +16,7 @@ from benchmarks import arena, bounds, bursts, compare, inputs, profiles, serving
 from benchmarks.features import features
 from benchmarks.flat import flat
 from benchmarks.node import node
+from benchmarks.inspector import inspector
 from benchmarks.paths import paths, store
 from benchmarks.plot import plot
 from benchmarks.processes import Invalid, raise_file_limit
@@ -78,6 +79,7 @@ PARTS = {
     "flat": lambda _: uvloop.run(flat()),
     "waiting": lambda _: uvloop.run(waiting()),
     "bounds": _bounds,
+    "inspector": lambda _: uvloop.run(inspector()),
     "paths": lambda _: uvloop.run(paths()),
     "features": lambda args: uvloop.run(features(args.feature, args.profile, _say)),
     "store": lambda _: uvloop.run(store()),

@@ -42,7 +42,7 @@ class Scenario(msgspec.Struct, frozen=True):
 
 class Arena:
     def __init__(self, engine, process, http, folder):
-        self.engine, self.url, self.http = engine, process.url, http
+        self.engine, self.url, self.http, self.folder = engine, process.url, http, folder
         self.server = servers.Turnbridge(process.url, process.popen.pid, http, folder, 0)
         """With the operator's key."""
         self.answers = Counter()
