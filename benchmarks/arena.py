@@ -11,7 +11,7 @@ from contextlib import ExitStack, asynccontextmanager
 import aiohttp
 import msgspec
 
-from benchmarks import neighbour, pinger, servers
+from benchmarks import neighbour, servers
 from benchmarks.engine import fake_engine
 from benchmarks.processes import Meter, new_session, timing
 from benchmarks.report import ms, size, verdict
@@ -36,6 +36,8 @@ class Scenario(msgspec.Struct, frozen=True):
     answers: tuple[object, ...] | None = None
     """The statuses that its requests may get."""
     flags: tuple[str, ...] = ()
+    context: int = 2**20
+    """The model's context length."""
     descriptors: int | None = None
     """A hard limit for the service."""
 
@@ -49,6 +51,7 @@ class Arena:
         self.remark = ""
         """Stands after the answers."""
         self.seconds = self.wait = self.health = self.memory = self.disk = None
+        self.wait_cpu = self.health_cpu = None
         self._meter = Meter(process.popen.pid)
 
     async def send(self, method, path, body=None, headers=None):
@@ -75,8 +78,9 @@ class Arena:
         """Go without the neighbour while the engine holds all replies."""
         key = (await self.server.open_one()).api_key
         with ExitStack() as stack:
-            pings = stack.enter_context(timing(pinger.__file__, self.url))
-            turns = stack.enter_context(timing(neighbour.__file__, self.url, key)) if with_neighbour else []
+            watcher = neighbour.__file__, self.url, str(self._meter.clock)
+            pings = stack.enter_context(timing(*watcher))
+            turns = stack.enter_context(timing(*watcher, key)) if with_neighbour else None
             await asyncio.sleep(1)
             self.answers.clear()
             self._meter.take_peak_resident()
@@ -86,8 +90,8 @@ class Arena:
             await asyncio.sleep(1)  # for the requests that waited
         self.seconds, self.memory = ended - started, self._meter.take_peak_resident()
         self.disk = self.server.stored_bytes() - before
-        self.health = _slowest(pings, started, ended)
-        self.wait = _slowest(turns, started, ended) if with_neighbour else None
+        self.health, self.health_cpu = _slowest(pings, started, ended)
+        self.wait, self.wait_cpu = _slowest(turns, started, ended) if with_neighbour else (None, None)
 
 
 async def _in_pieces(data):
@@ -97,9 +101,15 @@ async def _in_pieces(data):
 
 
 def _slowest(times, started, ended):
-    if not times or sum(times[-1]) < ended:  # the last request was never answered
-        return math.inf
-    return max((took for asked, took in times if asked < ended and asked + took > started), default=0)
+    """The longest wait, and the most CPU time that the service spent during one."""
+    if not times or sum(times[-1][:2]) < ended:  # the last request was never answered
+        return math.inf, math.inf
+    during = [(took, cpu) for asked, took, cpu in times if asked < ended and asked + took > started] or [(0, 0)]
+    return tuple(map(max, zip(*during, strict=True)))
+
+
+def _wait(took, cpu):
+    return "" if took is None else "failed" if took == math.inf else f"{ms(took)} ({ms(cpu)})"
 
 
 async def run(scenario, memory_cap=MEMORY_CAP):
@@ -110,7 +120,7 @@ async def run(scenario, memory_cap=MEMORY_CAP):
         if scenario.descriptors:
             resource.setrlimit(resource.RLIMIT_NOFILE, (scenario.descriptors, scenario.descriptors))
 
-    async with fake_engine(QWEN) as engine, new_session() as http:
+    async with fake_engine(QWEN, max_model_len=scenario.context) as engine, new_session() as http:
         http.headers["Authorization"] = f"Bearer {_KEY}"
         flags = (*engine.flags, "--api-key", _KEY, *scenario.flags)
         with servers.data_folder() as folder, service_process(folder, QWEN, *flags, preexec_fn=set_limits) as process:
@@ -129,6 +139,6 @@ def _row(scenario, arena):
         missed.append("answers")
     answers = ", ".join(f"{count:,} x {answer}" for answer, count in sorted(arena.answers.items(), key=str))
     answers += arena.remark and f", {arena.remark}"
-    times = ["" if took is None else "failed" if took == math.inf else ms(took) for took in (arena.wait, arena.health)]
+    times = _wait(arena.wait, arena.wait_cpu), _wait(arena.health, arena.health_cpu)
     judged = verdict(not missed) + (f": {', '.join(missed)}" if missed else "")
     return [scenario.title, answers, f"{arena.seconds:.1f} s", *times, size(arena.memory), size(arena.disk), judged]

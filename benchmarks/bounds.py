@@ -89,8 +89,8 @@ async def crowd(arena):
         await asyncio.gather(*(arena.sandboxed(rollout, chat("Hi")) for rollout in rollouts))
 
 
-def _flood(title, make_body, answers, **options):
-    return Scenario(title, partial(flood, make_body, **options), answers=answers)
+def _flood(title, make_body, answers, context=2**17, **options):
+    return Scenario(title, partial(flood, make_body, **options), answers=answers, context=context)
 
 
 _GZIP = {"Content-Encoding": "gzip"}
@@ -98,24 +98,29 @@ _INLINE = "samples?media=inline&messages=true"
 SCENARIOS = {
     "quiet": Scenario("none", lambda arena: flood(bytes, arena, callers=0)),
     "emoji": _flood("2 callers: 262 MB of text with one emoji", partial(text, LARGEST), (400,), callers=2),
-    "text": _flood("16 callers: 16 MB of text with one emoji", partial(text, 16_000_000), (400,), callers=16),
+    "text": _flood("16 callers: 16 MB of text with one emoji", partial(text, 16_000_000), (400, 429), callers=16),
     "count": _flood(
-        "32 callers: count the tokens of 1 MB", lambda: chat(inputs.code(0, 10**6)), (200,), callers=32, path=COUNT
+        "32 callers: count the tokens of 1 MB",
+        lambda: chat(inputs.code(0, 10**6)),
+        (200,),
+        callers=32,
+        context=2**20,
+        path=COUNT,
     ),
     "small-counts": _flood(
         "512 callers: count the tokens of 30 kB", lambda: chat(inputs.code(0, 30_000)), (200,), callers=512, path=COUNT
     ),
-    "files": _flood("2 callers: three files of 64 MB", large_files, (400,), callers=2),
+    "files": _flood("2 callers: three files of 64 MB", large_files, (400, 429), callers=2),
     "values": _flood(
         "8 callers: a tool with 190,000 keys",
         lambda: with_tool(dict.fromkeys(map(str, range(190_000)), 1)),
-        (400,),
+        (400, 429),
         callers=8,
     ),
     "deep": _flood(
         "8 callers: a tool with 1,500 lists, each 120 deep",
         lambda: with_tool([nested(120)] * 1500),
-        (200, 400),
+        (400, 429),
         callers=8,
     ),
     "gzip": _flood(

@@ -71,11 +71,11 @@ class Meter:
         self._process = psutil.Process(pid)
         clock = ctypes.c_int()
         require("clock_getcpuclockid", ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)), 0)
-        self._clock = clock.value
+        self.clock = clock.value
 
     def own_cpu(self):
         """Seconds of user and system time in all threads. Unlike the tick counts in /proc, it can time one turn."""
-        return time.clock_gettime(self._clock)
+        return time.clock_gettime(self.clock)
 
     def cpu(self):
         times = self._process.cpu_times()

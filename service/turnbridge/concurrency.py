@@ -1,6 +1,7 @@
 """Shares the event loop and the threads between callers, so that no caller's load makes another wait long."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,10 @@ TEXT_COST = 64
 """Tokenising a character costs about as much as decoding, hashing and writing this many bytes."""
 HEAVY = 2**21
 """Handling this many bytes takes a few milliseconds."""
+_LIGHT = HEAVY // 16
+"""No input of this size is slow. Above it, `cost` can be far off: a megabyte of JSON may be 100,000 keys."""
+_SLOW_SECONDS = 0.025
+_SUSPECT_SECONDS = 5.0
 _PER_PASS = 4
 _THREADS = ThreadPoolExecutor(thread_name_prefix="heavy")
 """Not the loop's default pool, where reads of files and of the index would queue behind heavy work."""
@@ -26,6 +31,9 @@ class Caller:
     def __init__(self) -> None:
         self.thread = asyncio.Lock()
         """Each caller has one thread at a time."""
+        self.num_waiting = 0
+        self.is_slow_until = 0.0
+        """After its work has held up the loop, all of it that is not light goes to a thread for a while."""
 
 
 CALLER = ContextVar[Caller | None]("caller", default=None)
@@ -34,12 +42,31 @@ CALLER = ContextVar[Caller | None]("caller", default=None)
 
 async def offload(cost: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """`cost` is in bytes to handle. Small work stays on the loop, because a thread would cost more than it does."""
-    if cost < HEAVY:
+    if cost < _LIGHT:
         return work(*args, **kwargs)
-    thread = (CALLER.get() or Caller()).thread
-    await thread.acquire()
-    running = asyncio.get_running_loop().run_in_executor(_THREADS, partial(work, *args, **kwargs))
-    running.add_done_callback(lambda _: thread.release())  # a caller that hangs up cannot stop its thread
+    caller, loop = CALLER.get() or Caller(), asyncio.get_running_loop()
+    if cost < HEAVY and caller.is_slow_until <= loop.time():
+        began = time.thread_time()
+        try:
+            return work(*args, **kwargs)
+        finally:
+            if time.thread_time() - began > _SLOW_SECONDS:
+                caller.is_slow_until = loop.time() + _SUSPECT_SECONDS
+
+    def release(_: object) -> None:
+        """Threads share the GIL with the loop, so long work is not followed at once by more of the same caller's."""
+        if caller.num_waiting and loop.time() - began > _SLOW_SECONDS:
+            loop.call_later(_SLOW_SECONDS, caller.thread.release)
+        else:
+            caller.thread.release()
+
+    caller.num_waiting += 1
+    try:
+        await caller.thread.acquire()
+    finally:
+        caller.num_waiting -= 1
+    began, running = loop.time(), loop.run_in_executor(_THREADS, partial(work, *args, **kwargs))
+    running.add_done_callback(release)  # only then, since a caller that hangs up cannot stop its thread
     try:
         return await asyncio.shield(running)
     finally:

@@ -17,6 +17,8 @@ from turnbridge.wire.messages import ChatMessage, InputAudio, MediaUrl, Part, To
 
 T = TypeVar("T")
 
+_STEP = 2**18
+_PAIR_BYTES = 12
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.?(.*)`$")
 _FIELD = re.compile(r"(?:unknown|missing required) field `(.*?)`")
 # An escaped backslash and a whole pair are matched only to step over them.
@@ -52,7 +54,17 @@ def decode_json(data: bytes | msgspec.Raw, shape: type[T], settings: Settings, o
 
 def without_half_pairs(json: bytes) -> bytes:
     """Text cut inside an emoji ends in half a surrogate pair. It becomes U+FFFD, which has as many bytes."""
-    return _SURROGATE.sub(lambda found: _REPLACEMENTS.get(found.lastgroup or "", found[0]), json)
+    mended, at = bytearray(json), 0
+    while at < len(json):  # in steps, because a search keeps the GIL
+        end = at + _STEP
+        for found in _SURROGATE.finditer(json, at, end + _PAIR_BYTES):
+            if found.start() >= at + _STEP:
+                break
+            end = max(end, found.end())
+            if found.lastgroup:
+                mended[found.start() : found.end()] = _REPLACEMENTS[found.lastgroup]
+        at = end
+    return bytes(mended)
 
 
 def invalid_request(message: str, origin: str = "") -> InvalidRequest:
@@ -160,7 +172,8 @@ class Intake:
         if self.known and key in self.known:
             self.seen[key] = self.known[key]
             return Attachment(modality, self.known[key], origin)
-        pieces = self._split.pieces(text, origin) if text in self._split.media else iter((text,))
+        is_name = bool(self._split.media) and text in self._split.media  # a look-up would hash the whole text
+        pieces = self._split.pieces(text, origin) if is_name else iter((text,))
         file = read_inline(modality, next(pieces), self._settings, origin, bare=bare, rest=pieces)
         self.files.setdefault(file.hash, file)
         self.seen[key] = file.hash

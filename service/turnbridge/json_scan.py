@@ -79,13 +79,12 @@ class SplitBody(bytes):
     """Each as it stood between its quotes."""
 
     def pieces(self, name: str, origin: str) -> Iterator[str]:
-        """The string that a name stands for. No piece ends inside an escape of JSON or of a URL."""
+        """The string that a name stands for. No piece ends inside an escape."""
         left = self.media[name]
         while left:
             piece = bytes(left[:_STRIDE])
-            for mark in (b"%", b"\\") if len(left) > _STRIDE else ():
-                if (at := piece.find(mark, -6)) >= 0:
-                    piece = piece[:at]
+            if len(left) > _STRIDE and (at := piece.find(b"\\", -6)) >= 0:
+                piece = piece[:at]
             left = left[len(piece) :]
             try:
                 yield msgspec.json.decode(b'"%s"' % piece, type=str)

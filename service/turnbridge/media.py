@@ -171,8 +171,8 @@ def _decode_base64(pieces: Iterator[str], origin: str) -> bytes:
             return pybase64.b64decode(first, validate=True)
     data, left = io.BytesIO(), b""
     try:
-        for piece in chain((first, second or ""), pieces):
-            plain = left + unquote(piece).encode("ascii").translate(_URL_SAFE, b" \t\r\n")
+        for piece in _unquoted(chain((first, second or ""), pieces)):
+            plain = left + piece.encode("ascii").translate(_URL_SAFE, b" \t\r\n")
             digits = plain.rstrip(b"=")
             if b"=" in digits:
                 raise ValueError("padding before the end")
@@ -184,6 +184,18 @@ def _decode_base64(pieces: Iterator[str], origin: str) -> bytes:
     except ValueError as error:
         raise InvalidMedia("The data is not valid base64.", origin) from error
     return data.getvalue()
+
+
+def _unquoted(pieces: Iterable[str]) -> Iterator[str]:
+    """In short steps, because `unquote` makes an object of every escape. None is cut in two."""
+    left = ""
+    for piece in pieces:
+        for at in range(0, len(piece), 2**16):
+            text = left + piece[at : at + 2**16]
+            cut = escape if (escape := text.find("%", -2)) >= 0 else len(text)
+            left = text[cut:]
+            yield unquote(text[:cut])
+    yield left
 
 
 def _container_mime(data: bytes) -> str | None:

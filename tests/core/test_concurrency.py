@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 from turnbridge.concurrency import CALLER, HEAVY, Caller, Pacer, offload
 
@@ -29,6 +30,19 @@ async def test_one_caller_has_one_thread_even_if_it_hangs_up():
         gate.set()
     await asyncio.gather(*tasks)
     assert len(begun) == 100
+
+
+async def test_work_that_turned_out_slow_sends_its_callers_next_to_a_thread():
+    def spin():
+        until = time.thread_time() + 0.05
+        while time.thread_time() < until:
+            pass
+
+    slow, here = Caller(), threading.get_ident()
+    assert await start(slow, offload(HEAVY // 2, threading.get_ident)) == here
+    await start(slow, offload(HEAVY // 2, spin))
+    assert await start(slow, offload(HEAVY // 2, threading.get_ident)) != here
+    assert await start(Caller(), offload(HEAVY // 2, threading.get_ident)) == here
 
 
 async def test_the_pacer_takes_callers_in_turn_and_each_ones_work_in_order():

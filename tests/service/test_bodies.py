@@ -13,6 +13,7 @@ import pytest
 from tests.support.media import image_part, noise_image, user
 from tests.support.served import refused
 from tests.support.service import service
+from turnbridge.intake import without_half_pairs
 from turnbridge.json_scan import STRUCTURE_WEIGHT, count_values, long_strings
 
 TEXT = json.dumps({"metadata": {"note": "🙂 " * 100_000}}, ensure_ascii=False)
@@ -81,6 +82,12 @@ def test_the_scan_agrees_with_a_decoder(seed):
         total, inside = (sum(text.count(mark) for mark in b",[{") for text in (data, b"".join(strings)))
         assert count_values(data, 0, len(data)) == inside + STRUCTURE_WEIGHT * (total - inside)
         assert [data[start:end] for start, end in long_strings(data)] == [text for text in strings if len(text) > 4096]
+
+
+@pytest.mark.parametrize("shift", range(24))
+def test_half_pairs_are_mended_wherever_a_step_of_the_search_ends(shift):
+    start = b" " * (2**18 - shift)
+    assert without_half_pairs(start + rb"\ud83d\ude42\\ud83d\ude42") == start + rb"\ud83d\ude42\\ud83d\ufffd"
 
 
 FILE = noise_image(0, (700, 700), "png")  # its base64 is read in two pieces

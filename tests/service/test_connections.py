@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import socket
+import struct
 from collections import Counter
 from contextlib import ExitStack, asynccontextmanager
 
@@ -12,7 +13,8 @@ from yarl import URL
 
 from tests.support.fake_engine import Routing
 from tests.support.media import image_part, noise_image, user
-from tests.support.service import Api, Refused, eventually, served_process
+from tests.support.service import Api, Refused, eventually, served_process, service
+from turnbridge.errors import StartupError
 
 LIMIT = 256
 
@@ -49,11 +51,21 @@ async def test_admission_follows_the_limit_on_descriptors(cramped, engine):
     assert statuses == {200: room, 429: 2 * LIMIT - room}
 
     url = URL(api.url)
+    for _ in range(2 * LIMIT):  # callers that are gone before they are accepted
+        with socket.create_connection((url.host, url.port)) as gone:
+            gone.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     with ExitStack() as stack:  # connections that never finish a request make way
         for number in range(LIMIT):
             stack.enter_context(socket.create_connection((url.host, url.port))).send(b"GET /heal" * (number % 2))
         async with Api(api.url) as newcomer:
             await newcomer.turn(rollout, None, "Hi")
+
+
+async def test_a_host_can_be_a_name_and_a_port_in_use_stops_the_start(start, engine, tmp_path):
+    port = URL((await start(host="localhost")).url).port
+    with pytest.raises(StartupError, match=f"cannot listen on localhost:{port}: .*in use"):
+        async with service(engine.url, tmp_path / "other", host="localhost", port=port):
+            pass
 
 
 @asynccontextmanager

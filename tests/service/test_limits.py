@@ -185,6 +185,30 @@ async def test_a_rollouts_text_counts_as_the_memory_that_it_takes(start, engine)
     await ask(f"Bearer {made['api_key']}")
 
 
+async def test_a_rollouts_parallel_requests_count_by_their_values_until_they_end(start, engine):
+    api = await start(api_key="operator", max_body_bytes="1MB", max_bytes_in_flight="4MB")
+    made = await api.call("POST", "/rollouts")
+    body = {"messages": [user("Hi")], "chat_template_kwargs": {"unused": [[]] * 500}}
+
+    def ask():
+        headers = {"Authorization": f"Bearer {made['api_key']}"}
+        return api.call("POST", f"/rollouts/{made['id']}/v1/chat/completions", body, headers=headers)
+
+    engine.hold()
+    calls = []
+    for count in (1, 2, 3):
+        calls.append(asyncio.create_task(ask()))
+        await engine.until_held(count)
+    with refused(429, "overloaded", match="max_bytes_in_flight"):
+        await ask()
+    calls.pop().cancel()
+    await until_in_flight(api, 2)
+    calls.append(asyncio.create_task(ask()))
+    await until_in_flight(api, 3)
+    engine.release()
+    await asyncio.gather(*calls)
+
+
 async def test_one_rollouts_key_cannot_fill_the_service(start):
     api = await start(api_key="operator", max_requests=4)
     made = await api.call("POST", "/rollouts")

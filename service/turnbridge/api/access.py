@@ -115,7 +115,7 @@ class Ticket:
         """Why its upload was ended early."""
         self._admission, self._all, self._share = admission, admission.all, share
         self._pools = [self._all, share] if share else [self._all]
-        self._weight = 1
+        self._weight, self._kept = 1, 0
         self._progressed_at = 0.0
 
     def count_turns(self, n: int) -> None:
@@ -140,14 +140,28 @@ class Ticket:
             raise Overloaded(_TOO_MANY_BYTES)
         self._add(more)
 
-    def weigh(self, weight: int) -> None:
-        """From now on each byte counts this many times in the rollout's share. One request alone always fits."""
+    @property
+    def is_one_of_many(self) -> bool:
+        """Whether its rollout's key has two more requests in flight."""
+        return self._share is not None and self._share.num_requests > 2
+
+    def weigh(self, weight: int, kept: int) -> None:
+        """From now on each byte counts `weight` times in the rollout's share, and `kept` more count until the end.
+
+        One request alone always fits.
+        """
         if share := self._share:
-            more = self.num_bytes * (weight - self._weight)
-            if share.num_bytes > self.num_bytes * self._weight and share.num_bytes + more > share.max_bytes:
+            more = self.num_bytes * (weight - 1) + kept
+            if share.num_bytes > self.num_bytes and share.num_bytes + more > share.max_bytes:
                 raise Overloaded(_TOO_MANY_BYTES)
             share.num_bytes += more
-            self._weight = weight
+            self._weight, self._kept = weight, kept
+
+    def release(self) -> None:
+        self.count_turns(0)
+        self.shrink_to(0)
+        if self._share:
+            self._share.num_bytes -= self._kept
 
     def shrink_to(self, num_bytes: int) -> None:
         self._add(min(num_bytes - self.num_bytes, 0))
@@ -221,8 +235,7 @@ class Admission:
             task.add_done_callback(ended)
 
     def _release(self, ticket: Ticket) -> None:
-        ticket.count_turns(0)
-        ticket.shrink_to(0)
+        ticket.release()
         self.tickets.remove(ticket)
 
     @property

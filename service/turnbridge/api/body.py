@@ -14,7 +14,7 @@ from turnbridge.api.access import ADMISSION, TICKET
 from turnbridge.concurrency import offload
 from turnbridge.errors import BridgeError, InvalidRequest, TooLarge
 from turnbridge.intake import decode_json
-from turnbridge.json_scan import SplitBody, long_strings
+from turnbridge.json_scan import SplitBody, count_values, long_strings
 from turnbridge.settings import Settings
 from turnbridge.wire.events import Received
 
@@ -25,6 +25,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _URL_FIELDS = ("image_url", "audio_url", "video_url")
 # The memory that a byte of the body takes, with what it is decoded to. One emoji makes a text four times its size.
 _TEXT_WEIGHT, _MEDIA_WEIGHT = 5, 2
+_VALUE_BYTES = 128  # more than it takes, since each live list also lengthens the garbage collector's pauses
 
 
 async def receive(request: web.Request, settings: Settings, too_much_text: type[BridgeError]) -> bytes:
@@ -32,7 +33,10 @@ async def receive(request: web.Request, settings: Settings, too_much_text: type[
     body = await _upload(request, settings)
     if (size := len(body)) > settings.max_text_bytes:
         body = await offload(size, split_media, body, settings, too_much_text)
-    request[TICKET].weigh(_MEDIA_WEIGHT + (_TEXT_WEIGHT - _MEDIA_WEIGHT) * len(body) // max(size, 1))
+    ticket, kept = request[TICKET], 0
+    if ticket.is_one_of_many:  # tools and template arguments live as long as the turn does
+        kept = len(body) + _VALUE_BYTES * await offload(2 * len(body), count_values, body, 0, len(body))
+    ticket.weigh(_MEDIA_WEIGHT + (_TEXT_WEIGHT - _MEDIA_WEIGHT) * len(body) // max(size, 1), kept)
     return body
 
 

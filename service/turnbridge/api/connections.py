@@ -4,6 +4,7 @@ import asyncio
 import logging
 import resource
 import socket
+import sys
 import time
 from collections.abc import Awaitable, Callable
 from itertools import islice
@@ -22,7 +23,9 @@ _ACCEPTS_PER_PASS = 64
 _OWN_DESCRIPTORS = 96  # the index, stored files, health checks and the libraries
 _TURN_SHARE = 0.45  # a turn has two sockets, which leaves a tenth for callers that are being refused
 _READ_BUFFER = 2**16  # what waits here is not yet counted toward max_bytes_in_flight
-_IDLE_GRACE = 1.0  # seconds that a connection gets to send a request before it can lose its place
+_IDLE_GRACE = 2.0  # seconds that a connection gets to send a request before it can lose its place
+_IDLE_CHECKS = 4  # a request takes up to three passes of the loop to reach its handler, however slow they are
+_FIRST_BYTE_SECONDS = 60
 _RETRY_SECONDS = 0.02
 _CHECK_SECONDS = 0.5
 _DRAINING_SEND_TIMEOUT = 3.0
@@ -44,12 +47,14 @@ def capacity(max_requests: int) -> tuple[int, int]:
 class Connection(web.RequestHandler):
     """aiohttp's protocol, which also says when it is idle, and hangs up on a caller that does not read."""
 
-    def __init__(self, owner: "Connections", server: web.Server) -> None:
+    def __init__(self, owner: "Connections", server: web.Server, accepted: socket.socket) -> None:
         # Bodies are decompressed only once they are admitted and counted. aiohttp would do it even to discard them.
         loop = asyncio.get_running_loop()
         no_log = cast(logging.Logger, None)  # as aiohttp documents, though its types leave it out
         super().__init__(server, loop=loop, access_log=no_log, auto_decompress=False, read_bufsize=_READ_BUFFER)
         self.owner = owner
+        self.times_overdue = 0
+        self._accepted = accepted
         self._send_check: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -62,7 +67,7 @@ class Connection(web.RequestHandler):
         super().connection_lost(exc)
         self._stop_send_check()
         self.owner.idle.pop(self, None)
-        self.owner.num_open -= 1
+        self.owner.open.discard(self._accepted)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -98,7 +103,7 @@ class Connections:
 
     def __init__(self, service: Service, limit: int) -> None:
         self.service = service
-        self.num_open = 0
+        self.open: set[socket.socket] = set()
         self.idle: dict[Connection, float] = {}
         """Those with no request being handled, and since when. The longest idle is first."""
         self._limit = limit
@@ -114,6 +119,8 @@ class Connections:
                 self._listeners = [each.dup() for each in bound.sockets]
             for listener in self._listeners:
                 listener.setblocking(False)
+                if sys.platform == "linux":  # a connection then takes no descriptor until it has sent something
+                    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _FIRST_BYTE_SECONDS)
                 listener.listen(_BACKLOG)
                 self._watch(listener)
         except OSError as error:
@@ -131,9 +138,10 @@ class Connections:
         """Wraps every request, since only the application knows when a connection is in use."""
         connection = cast(Connection, request.protocol)
         self.idle.pop(connection, None)
+        connection.times_overdue = 0
         try:
             response = await handler(request)
-            if self.num_open >= self._limit - _ACCEPTS_PER_PASS and not response.prepared:
+            if len(self.open) >= self._limit - _ACCEPTS_PER_PASS and not response.prepared:
                 response.force_close()  # this caller is told, so it never sends on a connection that is being closed
             return response
         finally:
@@ -149,10 +157,10 @@ class Connections:
         self._loop.call_later(_RETRY_SECONDS, self._watch, listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        if self.num_open >= self._limit:
+        if len(self.open) >= self._limit:
             self._close_idle()
             self._pause(listener)
-        for _ in range(min(self._limit - self.num_open, _ACCEPTS_PER_PASS)):
+        for _ in range(min(self._limit - len(self.open), _ACCEPTS_PER_PASS)):
             try:
                 accepted, _address = listener.accept()
             except BlockingIOError:
@@ -160,20 +168,21 @@ class Connections:
             except OSError:  # the caller has left already, or the machine is out of descriptors
                 self._pause(listener)
                 return
-            self.num_open += 1
+            self.open.add(accepted)
             self._starting.add(task := self._loop.create_task(self._start(accepted)))
             task.add_done_callback(self._starting.discard)
 
     async def _start(self, accepted: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(lambda: Connection(self, self._server), accepted)
+            await self._loop.connect_accepted_socket(lambda: Connection(self, self._server, accepted), accepted)
         except OSError:
             accepted.close()
-            self.num_open -= 1
+            self.open.discard(accepted)
 
     def _close_idle(self) -> None:
         due = time.monotonic() - _IDLE_GRACE
         for connection, since in list(islice(self.idle.items(), _ACCEPTS_PER_PASS)):
-            if since <= due:
+            connection.times_overdue += since <= due
+            if since <= due and connection.times_overdue >= _IDLE_CHECKS:
                 del self.idle[connection]
                 connection.wire.abort()

@@ -31,7 +31,7 @@ _COST_PER_BYTE = 32  # a stored byte, read, flattened and written as JSON
 _URL_HOLE = secrets.token_hex(16)
 """With a file's hash, it stands in for the data URL while a sample is encoded. The file then goes out in pieces."""
 MAX_HELD = 2**28
-"""An export can hold as much as its rollout has, so large ones take turns. Eight always run at once."""
+"""An export can hold as much as its rollout has, so large ones take turns. Four always run at once."""
 EXPORT_BUDGET = web.AppKey("export_budget", ByteBudget)
 
 Pieces = Iterator[Buffer]
@@ -42,7 +42,7 @@ FileOf = Callable[[str], MediaFile | None]
 async def _holding(budget: ByteBudget, num_bytes: int) -> AsyncIterator[None]:
     """Each export has a share of its own, so one whose reader stalls does not hold up another of the same rollout."""
     with closing(Hold(budget, secrets.token_hex(8))) as hold:
-        await hold.take(num_bytes, Stage.REPLY)
+        await hold.take(min(num_bytes, budget.large.all.capacity // 4), Stage.ENGINE_ANSWER)  # it counts in full
         yield
 
 

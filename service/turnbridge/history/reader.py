@@ -268,7 +268,7 @@ class _Reader:
         cache, hit = self._rollout.history_cache, self._hit
         for key, name in self._intake.seen.items() if self._intake.known is not None else ():
             cache.add_media(key, name)
-        measured = await offload(self._size // _HASH_SPEEDUP, list, self._body.measure(self._hit, items, histories))
+        measured = await offload(self._size, list, self._body.measure(self._hit, items, histories))
         for (count, history), (key, size, num_values) in zip(histories.items(), measured, strict=False):
             num_items, (num_media, media_size) = self._num_skipped + count, self._media_totals[count]
             prefix = Prefix(
