@@ -141,8 +141,8 @@ class Connections:
         connection.times_overdue = 0
         try:
             response = await handler(request)
-            if len(self.open) >= self._limit - _ACCEPTS_PER_PASS and not response.prepared:
-                response.force_close()  # this caller is told, so it never sends on a connection that is being closed
+            if len(self.open) >= self._limit - _ACCEPTS_PER_PASS and response.status >= 400:
+                response.force_close()  # a caller that is refused makes way at once
             return response
         finally:
             if connection.connected:
