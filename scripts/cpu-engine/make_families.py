@@ -314,7 +314,8 @@ def gemma4(template):
         "output_proj_dims": 64,
         "initializer_range": 0.2,
     }
-    return any_gemma4(template, audio, hidden_size_per_layer_input=32)
+    # At a media position transformers looks these up for the pad token, and vLLM for id 0, which the real pad has.
+    return any_gemma4(template, audio, hidden_size_per_layer_input=32, pad_token_id=0)
 
 
 def gemma4_moe(template):
@@ -330,9 +331,13 @@ def internvl_with(tok, **sizes):
         vision_config=dict(SMALL, image_size=56, attention_bias=True),
         **ids(tok, image_token_id="<IMG_CONTEXT>"),
     )
-    size = {"height": 56, "width": 56}
+    pixels = {
+        "size": {"height": 56, "width": 56},
+        "image_mean": [0.485, 0.456, 0.406],
+        "image_std": [0.229, 0.224, 0.225],
+    }
     processor = tf.InternVLProcessor(
-        tf.GotOcr2ImageProcessor(size=size), tok, tf.InternVLVideoProcessor(size=size), 4, INTERNVL_TEMPLATE
+        tf.GotOcr2ImageProcessor(**pixels), tok, tf.InternVLVideoProcessor(**pixels), 4, INTERNVL_TEMPLATE
     )
     return config, processor, "<|im_end|>"
 

@@ -106,9 +106,9 @@ def kimi_k2(folder, templates, qwen3):
     }
     experts = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "n_group": 1}
     config = tf.DeepseekV3Config(
-        **SMALL | attention | experts | {"num_hidden_layers": 3},
+        **SMALL | attention | experts | {"num_hidden_layers": 3, "num_attention_heads": 1},
         vocab_size=NUM_RANKS + 256,
-        num_key_value_heads=2,
+        num_key_value_heads=1,  # with more heads, the CPU engine's rotary kernel misreads this attention's queries
         topk_group=1,
         first_k_dense_replace=1,
         bos_token_id=NUM_RANKS,

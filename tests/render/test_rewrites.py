@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.core.cases import IMAGE, chunk, echo, plan
 from turnbridge.chat import Attachment
 from turnbridge.engine import shield
-from turnbridge.engine.protocol import ONE_TOKEN, EchoedPrompt, GenerateRequest, MediaRange, write_request
+from turnbridge.engine.protocol import ONE_TOKEN, EchoedPrompt, GenerateRequest, MediaMiss, MediaRange, write_request
 from turnbridge.errors import EngineError, PrefixMismatch
 from turnbridge.render.rewrites import Rewrites
 from turnbridge.render.types import Placeholder, Tail
@@ -107,6 +107,17 @@ async def test_an_engine_that_cannot_be_shielded_or_is_pausing():
         await shield.expanded(request("22", "a["), GEMMA, [], engine(None))
     aborted = await shield.expanded(request("22", "a["), GEMMA, [], engine(None, "abort"))
     assert (aborted.finish_reason, aborted.token_ids, aborted.prompt) == ("abort", [], None)
+
+
+async def test_features_never_go_to_an_engine_that_keeps_no_media():
+    def forgetful(first, files):
+        if not files:
+            raise MediaMiss
+        return engine({"image": ["x"]})(first, files)
+
+    assert (await shield.expanded(request("22", "a["), GEMMA, ["file"], engine({"image": ["x"]}))).features
+    with pytest.raises(EngineError, match="--mm-processor-cache-gb"):
+        await shield.expanded(request("22", "a["), GEMMA, ["file"], forgetful)
 
 
 def test_a_placeholder_that_is_plain_text_is_spelled_only_when_it_is_sent():

@@ -96,11 +96,16 @@ def _family(name, *flags, dtype="float32", **env):
     return {f"{name}_engine": RealEngine(str(FAMILIES / name), ("--dtype", dtype, *flags), env=env)}
 
 
+def _float32(*towers):
+    """Gemma 4's towers keep the dtype of their own config, whatever --dtype says."""
+    return "--hf-overrides", json.dumps({tower: {"dtype": "float32"} for tower in towers})
+
+
 _ROUTING, _OWN_CODE = "--enable-return-routed-experts", "--trust-remote-code"
 ENGINES |= {
     **_family("gemma3"),
-    **_family("gemma4"),
-    **_family("gemma4_moe", _ROUTING),
+    **_family("gemma4", *_float32("vision_config", "audio_config")),
+    **_family("gemma4_moe", _ROUTING, *_float32("vision_config")),
     **_family("glm4_5v", _ROUTING),
     **_family("internvl"),
     **_family("internvl_chat", _OWN_CODE),
@@ -108,9 +113,10 @@ ENGINES |= {
     **_family("kimi_k2", _ROUTING, _OWN_CODE, VLLM_MLA_DISABLE="1"),
     **_family("llama4", _ROUTING),
     **_family("mistral3"),
-    **_family("mistral_both", "--tokenizer-mode=hf", "--config-format=hf", "--load-format=safetensors"),
+    **_family("mistral_both", "--tokenizer-mode", "hf", "--config-format", "hf", "--load-format", "safetensors"),
     **_family("mistral_only"),
     **_family("qwen2_5_vl"),
+    # On the CPU, linear attention has no kernel for float32.
     **_family("qwen3_5", dtype="bfloat16"),
     **_family("qwen3_5_moe", _ROUTING, dtype="bfloat16"),
 }

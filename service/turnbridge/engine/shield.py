@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from msgspec import structs
 
-from turnbridge.engine.protocol import ONE_TOKEN, Chunk, EchoedPrompt, GenerateRequest, MediaRange
+from turnbridge.engine.protocol import ONE_TOKEN, Chunk, EchoedPrompt, GenerateRequest, MediaMiss, MediaRange
 from turnbridge.errors import EngineError
 from turnbridge.media import MediaFile
 from turnbridge.render.rewrites import Rewrites
@@ -44,8 +44,15 @@ async def expanded(
         rewrites=rewrites,
         sampling=ONE_TOKEN,
     )
-    async with aclosing(call(first, files)) as stream:
-        chunks = [chunk async for chunk in stream]
+    chunks = await _all_of(call(first, files))
+    if files and chunks[-1].finish_reason != "abort":
+        try:  # by name alone, since `features` is not safe with an engine that has not kept the files
+            chunks = await _all_of(call(first, []))
+        except MediaMiss as miss:
+            raise EngineError(
+                "The engine would rewrite this branch's text. To prevent that, its media cache must hold all of the "
+                "branch's media: raise vLLM's --mm-processor-cache-gb."
+            ) from miss
     if chunks[-1].finish_reason == "abort":
         return Chunk(None, [], [], None, None, None, "abort", None, None, None)
     echo = chunks[0].prompt
@@ -60,6 +67,11 @@ async def expanded(
         media=(),
         features={"mm_hashes": echo.hashes, "mm_placeholders": ranges},
     )
+
+
+async def _all_of(stream: AsyncGenerator[Chunk]) -> list[Chunk]:
+    async with aclosing(stream):
+        return [chunk async for chunk in stream]
 
 
 def _unmasked(echo: EchoedPrompt, filler: int, hidden: list[int]) -> list[int]:
