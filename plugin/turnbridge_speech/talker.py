@@ -56,6 +56,8 @@ class Talker:
             raise RuntimeError("turnbridge-speech needs async_chunk: true. Without it words are lost and calls hang.")
         if stage.logprobs_mode != "processed_logprobs":
             raise RuntimeError("turnbridge-speech needs the talker's logprobs_mode to be processed_logprobs.")
+        if {engine.model_config.dtype, stage.dtype} != {torch.bfloat16}:
+            raise RuntimeError("turnbridge-speech needs the thinker and the talker in bfloat16, or the talker crashes.")
         self._config = config = engine.model_config.hf_config
         self._context_length = stage.max_model_len
         _, self._talker_defaults, self._code2wav_defaults = engine.default_sampling_params_list
