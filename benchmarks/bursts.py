@@ -49,10 +49,7 @@ async def last_three(num_steps, arena):
 async def huge_routing(arena, *, stream):
     """As many rows as a context of 262,144 tokens has, of a model with more than 256 experts."""
     await arena.engine.configure(routing={"layers": ROUTING.layers, "top_k": ROUTING.top_k, "experts": 512})
-    rollout = await arena.server.open_one()
-    body = {"parent": None, "messages": [{"role": "user", "content": _words(262_000)}], "stream": stream}
-    async with arena.measuring():
-        await arena.send("POST", f"/rollouts/{rollout.id}/turns", body)
+    await landing_together(1, 8, arena, stream=stream, prompt=_words(262_000))
 
 
 async def _all_held(arena, turns, count):
@@ -60,11 +57,11 @@ async def _all_held(arena, turns, count):
         await asyncio.sleep(0.1)
 
 
-async def landing_together(count, num_tokens, arena, *, stream=False):
+async def landing_together(count, num_tokens, arena, *, stream=False, prompt="Hi"):
     """Native turns, whose replies carry the routing too."""
     await arena.engine.configure(reply_tokens=num_tokens)
     first, *rollouts = [await arena.server.open_one(sampling={"max_tokens": num_tokens}) for _ in range(count + 1)]
-    body = {"parent": None, "messages": [{"role": "user", "content": "Hi"}], "stream": stream}
+    body = {"parent": None, "messages": [{"role": "user", "content": prompt}], "stream": stream}
     await arena.send("POST", f"/rollouts/{first.id}/turns", body)
     await arena.engine.post("/burst/hold")
     async with arena.measuring():
@@ -140,6 +137,7 @@ SCENARIOS = {
     "huge-routing-streamed": Scenario("the same, streamed", partial(huge_routing, stream=True), answers=_OK),
     "replies": _burst("1,000 replies of 8,000 tokens land together", 1000, 8000),
     "replies-streamed": _burst("the same, streamed", 1000, 8000, stream=True),
+    "short-replies": _burst("4,096 replies of 1,000 tokens land together", 4096, 1000),
     "replies-4096": _burst("4,096 replies of 8,000 tokens land together", 4096, 8000),
     "replies-4096-streamed": _burst("the same, streamed", 4096, 8000, stream=True),
     "resend": Scenario("after a pause, 120 rollouts resend 10 MB each", partial(resending, 120), answers=_OK),

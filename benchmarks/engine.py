@@ -20,7 +20,6 @@ from tests.support.fake_engine.routes import Routes
 from turnbridge.engine.protocol import GENERATE
 
 ROUTING = Routing(layers=48, top_k=8, experts=128)
-_BURST_REQUEST_BYTES = 1000
 _LABEL_TOKENS = 20  # the end of a prompt that holds the step's label and the generation prompt
 
 
@@ -82,7 +81,7 @@ class _Server:
     @web.middleware
     async def _time(self, request, handler):
         started, num_probes = time.perf_counter(), self._engine.num_probes
-        if request.path.endswith("/generate") and (request.content_length or 0) < _BURST_REQUEST_BYTES:
+        if request.path.endswith("/generate"):
             self._last_request = await request.read()
             if self._burst and self._last_request == self._burst.request:
                 return await self._burst.answer(request)

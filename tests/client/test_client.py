@@ -90,7 +90,8 @@ async def test_reattaching_goes_on_from_the_last_reply_that_was_seen(client, api
     assert (await client.rollout(rollout.id)).last_turn is None
     seen = await rollout.turn("a")
     engine.hold()
-    abandoned = asyncio.create_task(rollout.turn("b"))
+    # As from a worker that dies. One that cancels its call would give the turn up.
+    abandoned = asyncio.create_task(api.turn(rollout.id, seen.id, "b", headers={"Idempotency-Key": "b"}))
     await engine.until_held(1)
     abandoned.cancel()
 

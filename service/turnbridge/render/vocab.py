@@ -81,7 +81,10 @@ class Vocab:
     @property
     def fingerprint(self) -> str:
         """A hash of what each id means, which is all that stored tokens depend on."""
-        return hashlib.sha256(b"\xff\0".join(self._bytes)).hexdigest()
+        table = list(self._bytes)
+        for spelling, id in self.added.items():  # as they are spelled, which is how stored rollouts have hashed them
+            table[id] = spelling.encode()
+        return hashlib.sha256(b"\xff\0".join(table)).hexdigest()
 
     def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         """Encode `text`, without its `BREAK`s, and find the tokens that overlap each span of characters."""
