@@ -15,8 +15,8 @@ import uvloop
 from benchmarks import arena, bounds, bursts, compare, inputs, profiles, serving
 from benchmarks.features import features
 from benchmarks.flat import flat
-from benchmarks.node import node
 from benchmarks.inspector import inspector
+from benchmarks.node import node
 from benchmarks.paths import paths, store
 from benchmarks.plot import plot
 from benchmarks.processes import Invalid, raise_file_limit

@@ -25,9 +25,13 @@ from turnbridge.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_M_ARENA_MAX = -8
+
 
 def serve(settings: Settings) -> None:
     """Raises `StartupError` when the service cannot start, or its child engine dies."""
+    with suppress(AttributeError):  # only glibc has it, and it has to come before the first thread
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # or each thread keeps the large buffers that it has freed
     renderer = load_renderer(settings)
     configure_logging(settings.log_level)
     _tune_process(settings)

@@ -111,7 +111,7 @@ class Settings(BaseSettings):
     max_image_pixels: PositiveInt = Field(64_000_000, description="The most pixels in an image.")
     max_requests: PositiveInt = Field(8192, description="The most requests in flight.")
     max_bytes_in_flight: ByteSize = _size("2GiB", "The most request body bytes in flight.")
-    max_engine_bytes: ByteSize = _size("256MiB", "Memory for engine requests and answers, until they are passed on.")
+    max_engine_bytes: ByteSize = _size("128MiB", "Memory for engine requests and answers, until they are passed on.")
     body_timeout: PositiveFloat = Field(120, description="Seconds that a request's body may take to arrive.")
     send_timeout: PositiveFloat = Field(60, description="Seconds that a caller may leave its reply unread.")
 

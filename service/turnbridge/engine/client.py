@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import socket
 import time
 import warnings
 from collections import Counter, OrderedDict
@@ -44,6 +45,7 @@ _PING_AFTER = 2
 _MAX_PINNED, _PINNED_SECONDS = 4096, 600
 _DECODE_BUDGET = 600_000_000 // 4
 """The pixels to send in one request. By default vLLM decodes at most 716 MB, at 4 bytes a pixel."""
+_ROOMY_SOCKETS, _SMALL_BUFFER = 256, 2**15
 _PIECE = 2**20
 _UNBOUNDED = 2**62
 _MAX_SENT_FILES = 65536
@@ -78,12 +80,13 @@ class _Unix(_Watched, aiohttp.UnixConnector):
 class EngineHttp:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._connector: _Watched
+        self._sockets: WeakSet[socket.socket] = WeakSet()
         if url.startswith("unix:"):
             self._base = "http://localhost"
             self._connector = _Unix(url.removeprefix("unix:").removeprefix("//"), limit=0, keepalive_timeout=_KEEPALIVE)
         else:
             self._base = url.rstrip("/").removesuffix("/v1")  # the OpenAI base URL is what people have at hand
-            self._connector = _Tcp(limit=0, keepalive_timeout=_KEEPALIVE)
+            self._connector = _Tcp(limit=0, keepalive_timeout=_KEEPALIVE, socket_factory=self._new_socket)
         self._connector.protocols = WeakSet()
         self._session = aiohttp.ClientSession(
             connector=self._connector,
@@ -93,6 +96,13 @@ class EngineHttp:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
             read_bufsize=2**14,  # a reply that is not being read yet stays in the kernel's buffers
         )
+
+    def _new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        """The kernel lets each receive buffer grow to megabytes. Thousands that wait to be read would use them up."""
+        self._sockets.add(made := socket.socket(*address[:3]))
+        if len(self._sockets) > _ROOMY_SOCKETS:
+            made.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SMALL_BUFFER)
+        return made
 
     @property
     def last_transport(self) -> asyncio.Transport | None:
