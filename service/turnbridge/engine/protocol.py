@@ -1,6 +1,5 @@
 """The requests and replies of vLLM's generate route, as stock vLLM and prime-rl's server spell them."""
 
-import io
 import math
 import re
 from collections.abc import Sequence
@@ -50,6 +49,11 @@ _ROUTING = b'"routed_experts":'
 _ROUTING_OPENS = re.compile(_ROUTING + rb'(?:\{"data":)?"')
 _CUT_TEXT = "-"
 """Stands where the routing was cut out. No base64 has this character."""
+_NPY_HEADER = re.compile(
+    rb"\x93NUMPY\x01\x00..\{'descr': *'([<|][ui][1248])', *'fortran_order': *(True|False), *"
+    rb"'shape': *\((\d+), *(\d+), *(\d+),? *\),? *\}\s*",
+    re.DOTALL,
+)
 _ROW_DTYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64")
 
 
@@ -408,16 +412,12 @@ def _rows(sent: str | _RawRows, cut: memoryview, first_row: int) -> RoutedExpert
 
 
 def _read_npy(data: bytes, start: int) -> RoutedExperts:
-    file = io.BytesIO(data)
-    np.lib.format.read_magic(file)
-    try:
-        (num_rows, num_layers, top_k), is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
-    except Exception as error:  # NumPy evaluates the header as Python, which fails in many ways
-        raise ValueError("bad .npy header") from error
-    if not dtype.isnative or min(num_rows, num_layers, top_k) < 0:
+    """NumPy's own reader evaluates the header as Python, which would be a twentieth of a turn's time."""
+    end = 10 + int.from_bytes(data[8:10], "little")
+    if (header := _NPY_HEADER.fullmatch(data[:end])) is None:
         raise ValueError("bad .npy header")
-    shape = (num_rows, num_layers, top_k)
-    rows: Any = memoryview(data)[file.tell() :]  # a view is written and encoded like bytes, and saves a copy
-    if is_fortran:
+    dtype, shape = np.dtype(header[1].decode()), (int(header[3]), int(header[4]), int(header[5]))
+    rows: Any = memoryview(data)[end:]  # a view is written and encoded like bytes, and saves a copy
+    if header[2] == b"True":
         rows = np.frombuffer(rows, dtype).reshape(shape, order="F").tobytes()
     return RoutedExperts(data=rows, shape=shape, dtype=dtype.name, start=start)
