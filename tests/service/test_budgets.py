@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -129,3 +130,16 @@ async def test_a_turn_holds_nothing_while_the_engine_samples_or_is_paused(start,
     async with service(engine.url, tmp_path / "crashed") as restarted:
         assert not any((tmp_path / "crashed/pending").iterdir())
         assert (await restarted.tree(rollout))["num_turns"] == 0
+
+
+async def test_an_open_connection_keeps_nothing_of_its_last_reply(api, engine):
+    engine.options.routing, engine.options.reply_tokens, engine.options.record = WIDE, 1000, False
+    rollouts = [await api.create() for _ in range(8)]
+    tracemalloc.start()
+    try:
+        await asyncio.gather(*(api.turn(rollout, None, "Hi") for rollout in rollouts))
+        await eventually(lambda: not api.bridge.turns.tasks())
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/turnbridge/api/*")])
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in held.traces) < 1000 * 48 * 8

@@ -232,6 +232,8 @@ class _Reply:
                 data, is_last = await offload(cost, remaining.__next__)
             await self.response.prepare(self._request)
             await self.response.write_eof(data)
+            if isinstance(self.response, web.Response):
+                self.response.body = None  # aiohttp keeps a response until its connection's next request
 
     def _rest(self, stored: list[StoredTurn]) -> Iterator[bytes]:
         turns = [] if isinstance(self._writer, _NativeWriter) else [*map(self._sampled_part, stored)]
