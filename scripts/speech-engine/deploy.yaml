@@ -7,7 +7,6 @@ connectors:
 stages:
   - &stage
     stage_id: 0
-    dtype: float32
     max_model_len: 4096
     max_num_batched_tokens: 4096
     max_num_seqs: 32
@@ -19,7 +18,6 @@ stages:
     default_sampling_params: {temperature: 1.0, max_tokens: 8}
   - <<: *stage
     stage_id: 1
-    dtype: bfloat16  # vllm-omni casts the talker's inputs to this
     max_model_len: 1024
     input_connectors: {from_stage_0: shm}
     # Random weights seldom stop. The rest is as in vllm-omni's own deploy file, and the plug-in must ignore it.

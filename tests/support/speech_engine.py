@@ -7,16 +7,18 @@ import contextlib
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from tests.support.paths import CACHE, ROOT
-from tests.support.real_engine import START_TIMEOUT, free_port
+from tests.support.real_engine import free_port
 from tests.support.service import service_process
 
 FOLDER = CACHE / "speech-engine"
 MODEL = str(FOLDER / "model")
 PYTHON = FOLDER / "venv/bin/python"
 URL_VARIABLE = "TEST_SPEECH_ENGINE_URL"
+_START_TIMEOUT = 3600  # its three stages start one after the other
 
 
 def program(name):
@@ -27,14 +29,17 @@ def program(name):
 
 @contextlib.contextmanager
 def started(name, *flags):
-    """As the child of a `turnbridge serve`, whose start-up probes it has had. Yields the engine's URL."""
+    """As the child of a `turnbridge serve`. Yields the engine's URL once that has probed it, with either verdict."""
     port = free_port()
     flags = ["--engine-command", program(name), "--engine-port", port, "--", *flags]
     with (
         tempfile.TemporaryDirectory() as folder,
         service_process(Path(folder), MODEL, *flags, wait_for=None) as process,
     ):
-        process.wait_until(timeout=START_TIMEOUT)
+        deadline = time.monotonic() + _START_TIMEOUT
+        while not any(line["event"] == "engine ready" or "plug-in" in line.get("cause", "") for line in process.log):
+            assert process.popen.poll() is None and time.monotonic() < deadline, process.log_path.read_text()[-4000:]
+            time.sleep(0.5)
         yield f"http://127.0.0.1:{port}"
 
 
