@@ -8,6 +8,8 @@ import os
 import sys
 
 NAME = "turnbridge_speech"
+_DROPPED = ("--enable-return-routed-experts", "--max-model-len=auto")
+"""turnbridge gives its child these. vllm-omni refuses the first, and the second would override each stage's own."""
 
 
 def main() -> None:
@@ -16,8 +18,7 @@ def main() -> None:
     names = [os.environ.get("VLLM_PLUGINS"), "vllm_omni_register_models", NAME]
     os.environ["VLLM_PLUGINS"] = ",".join(filter(None, names))
     sys.argv += ["--omni", "--enable-scale-out", "--logprobs-mode", "processed_logprobs"]
-    # turnbridge asks its child for these if the model has experts, and vllm-omni would refuse to start.
-    sys.argv = [argument for argument in sys.argv if argument != "--enable-return-routed-experts"]
+    sys.argv = [argument for argument in sys.argv if argument not in _DROPPED]
 
     from vllm_omni.entrypoints.cli.main import main as serve
 
