@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import subprocess
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -115,7 +116,8 @@ def engine(name, checkpoints):
 async def served(name, engine, folder):
     settings = {"trust_remote_code": "--trust-remote-code" in engine.flags}
     if name == "mistral_only":  # Mistral's library writes its template, and only the engine's environment has that
-        program = "import sys, turnbridge.render as r; print(r.Renderer.load(sys.argv[1]).chat_template, end='')"
+        program = f"import sys; sys.path += {sys.path!r}\n"  # for the service's own dependencies
+        program += "from turnbridge.render import Renderer; print(Renderer.load(sys.argv[1]).chat_template, end='')"
         settings["chat_template"] = folder / "mistral.jinja"
         with settings["chat_template"].open("w") as file:
             subprocess.run([ENGINE_PYTHON, "-c", program, engine.model], stdout=file, cwd=ROOT / "service", check=True)
@@ -168,7 +170,7 @@ async def tool_loop(api, vllm, family):
         *ids, stop = renderer.encode(family.call)  # a grammar cannot name a stop token, and allows any at its end
         forced = forcing(ids) | {"max_tokens": 200, "ignore_eos": False, "logit_bias": {stop: 100}}
     first, id = await api.turn(rollout, None, question, **forced), "call_0"
-    theirs = await vllm.chat_prompt(question, chat_template_kwargs=kwargs, tool_choice="none", **tools)
+    theirs = await vllm.chat_prompt(question, chat_template_kwargs=kwargs or None, tool_choice="none", **tools)
     assert prompt_of(first) == theirs
     if family.call:
         (call,) = first["message"]["tool_calls"]
