@@ -26,7 +26,7 @@ _REFUSED = {
     "--api-key": "turnbridge sets it. Use --engine-api-key, before the --",
     "--model": "give the model as MODEL, before the --",
     "--hf-config-path": "turnbridge reads MODEL's own config.json. Put the config and the weights in one folder",
-    "--default-chat-template-kwargs": _ON_THE_ROLLOUT.format("chat_template_kwargs"),
+    "--default-chat-template-kwargs": _ON_THE_ROLLOUT.format("template_kwargs"),
     "--override-generation-config": _ON_THE_ROLLOUT.format("sampling"),
     "--skip-tokenizer-init": _NO_TOKENIZER,
     "--tokens-only": _NO_TOKENIZER,
