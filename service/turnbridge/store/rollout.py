@@ -113,7 +113,9 @@ class Rollout:
     def weight(self) -> int:
         """About how much memory it holds."""
         tree = 1024 * len(self.tree.nodes) + 384 * self._turns.num_digests + 8 * self.tree.num_digests
-        caches = self.history_cache.weight + 2 * self._turns.cached_size
+        roots = (node for node in map(self._nodes.__getitem__, self._branches) if node.parent is None)
+        setups = self._turns.records_size(roots)  # a branch keeps its root's tools and template arguments
+        caches = self.history_cache.weight + 2 * self._turns.cached_size + setups
         return 4096 + 8 * self.options_size + tree + caches + sum(branch.weight for branch in self._branches.values())
 
     def summary(self) -> RolloutSummary:
