@@ -94,9 +94,16 @@ class MediaFile(Struct, frozen=True):
     @property
     def url(self) -> bytes:
         """The data URL in canonical base64, which is the only kind that vLLM takes."""
-        return f"data:{self.mime};base64,".encode() + (
-            self.data if self.mime == _FRAMES else pybase64.b64encode(self.data)
-        )
+        return self.url_start + (self.data if self.is_base64 else pybase64.b64encode(self.data))
+
+    @property
+    def url_start(self) -> bytes:
+        return f"data:{self.mime};base64,".encode()
+
+    @property
+    def is_base64(self) -> bool:
+        """A video that came as frames is kept as their base64, with commas between them."""
+        return self.mime == _FRAMES
 
     @property
     def num_pixels(self) -> int:

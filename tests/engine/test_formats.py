@@ -61,6 +61,7 @@ async def test_a_video_can_be_sent_as_images(api, vllm):
         assert (await rollout.audit()).tokens_match
     assert first.token_ids[:-1].tolist() == await vllm.chat_prompt([message])
     url = message["content"][0]["video_url"]["url"]
+    assert (await api.samples(rollout.id))[0]["media"][0]["url"] == url
     assert (sample.media[0].url, sample.files("video")) == (url, [url.partition(",")[2].encode()])
 
 

@@ -152,7 +152,7 @@ class _Json:
         self._comma = b","
 
     def url(self, file: MediaFile | None) -> Pieces:
-        yield from chain([b'"', _url_start(file)], as_base64([file.data]), [b'"']) if file else [b"null"]
+        yield from chain([b'"'], _url(file), [b'"']) if file else [b"null"]
 
     def tail(self, num_missing: int, fields: dict[str, Any], hashes: Sequence[str] | None, file_of: FileOf) -> Pieces:
         yield b"]"
@@ -185,9 +185,9 @@ class _MessagePack:
         if file is None:
             yield b"\xc0"
             return
-        start = _url_start(file)
-        yield b"\xdb" + (len(start) + 4 * math.ceil(len(file.data) / 3)).to_bytes(4) + start
-        yield from as_base64([file.data])
+        size = len(file.data) if file.is_base64 else 4 * math.ceil(len(file.data) / 3)
+        yield b"\xdb" + (len(file.url_start) + size).to_bytes(4)
+        yield from _url(file)
 
     def tail(self, num_missing: int, fields: dict[str, Any], hashes: Sequence[str] | None, file_of: FileOf) -> Pieces:
         yield b"\xc0" * num_missing  # an array's length comes first, and cannot be taken back
@@ -215,8 +215,10 @@ def _with_urls(data: bytes, encoding: Encoding, file_of: FileOf) -> Pieces:
     yield view[at:]
 
 
-def _url_start(file: MediaFile) -> bytes:
-    return structs.replace(file, data=b"").url
+def _url(file: MediaFile) -> Pieces:
+    """`file.url`, in pieces."""
+    yield file.url_start
+    yield from [file.data] if file.is_base64 else as_base64([file.data])
 
 
 async def _send(request: web.Request, encoding: Encoding, batches: AsyncGenerator[bytes]) -> web.StreamResponse:
