@@ -275,7 +275,7 @@ def _error(status: int, message: str) -> web.Response:
 def _read_sampling(params: Json) -> Sampling:
     if params.get("logprobs") or "prompt_logprobs" in params:
         raise ValueError("verl returns a logprob for each sampled token, and no other.")
-    for_the_route = ("logprobs", "detokenize", "skip_special_tokens", "routed_experts_prompt_start")
+    for_the_route = ("logprobs", "detokenize", "skip_special_tokens", "routed_experts_prompt_start", "stream_interval")
     return msgspec.convert({key: value for key, value in params.items() if key not in for_the_route}, Sampling)
 
 
