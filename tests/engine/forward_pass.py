@@ -26,6 +26,7 @@ def forward(model, processor, sample):
         **processor.image_processor(images, return_tensors="pt"),
     )
     logits = output.logits[0, :-1] / torch.tensor(sample["temperatures"][1:])[:, None]
+    logits[:, sample.get("banned", [])] = -1e9
     logprobs = -torch.nn.functional.cross_entropy(logits, token_ids[0, 1:], reduction="none")
     experts = torch.stack(output.router_logits, dim=1).topk(model.config.text_config.num_experts_per_tok).indices
     return {"logprobs": [0.0, *logprobs.tolist()], "experts": experts.tolist()}

@@ -35,7 +35,9 @@ def versions_of(*samples):
 async def assert_sampled_by(folders, *samples):
     """`folders` has a checkpoint for each version. That one gives the logprobs of its tokens, and no other does."""
     assert versions_of(*samples) == set(folders)
-    passes = dict(zip(folders, await forward_passes(folders.values(), samples), strict=True))
+    # These samples have no seed, and among so many tokens the placeholder ban moves a few logprobs by over 5e-4.
+    banned = [sample | {"banned": [*map(int, sample["mm_token_type_id_map"])]} for sample in samples]
+    passes = dict(zip(folders, await forward_passes(folders.values(), banned), strict=True))
     for version, results in passes.items():
         for sample, result in zip(samples, results, strict=True):
             gaps = np.abs(np.subtract(sample["logprobs"], result["logprobs"]))
