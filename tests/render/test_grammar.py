@@ -88,7 +88,7 @@ def test_what_xgrammar_allows_parses_as_forced(walks, name, mode):
 
 
 def test_every_call_syntax_is_walked():
-    walked = {"granite"} | {each for name in FAMILIES[:-1] for each in public(name).profile_names}
+    walked = {"granite"} | {each for name in FAMILIES if name != "granite" for each in public(name).profile_names}
     assert {name for name, profile in shipped_profiles().items() if profile.call_syntax} <= walked
 
 
