@@ -57,7 +57,7 @@ def test_a_config_file_counts_and_the_command_line_wins(tmp_path):
         (["--no-trust-remote-code"], {"trust_remote_code": True}, "differ"),
         (["--trust-remote-code", "--code-revision", "v2"], {}, "--code-revision"),
         (["--chat-template", "{{ messages }}"], {}, "as a file"),
-        (["--default-chat-template-kwargs", '{"enable_thinking": false}'], {}, "Set chat_template_kwargs"),
+        (["--default-chat-template-kwargs", '{"enable_thinking": false}'], {}, "Set template_kwargs"),
         (["--override-generation-config.temperature=0.6"], {}, "Set sampling"),
         (["--model", "other"], {}, "MODEL"),
         (["--skip-tokenizer-init"], {}, "tokenizer"),

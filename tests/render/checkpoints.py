@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -48,12 +48,12 @@ def template_names():
     return sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 
 
-@cache
+@lru_cache(32)  # all of them would hold 3 GB
 def renderer(model):
     return Renderer.load(model)
 
 
-@cache
+@lru_cache(32)
 def tokenizer(model):
     """transformers' own tokenizer, with the template that the renderer chose: the oracle."""
     loaded = AutoTokenizer.from_pretrained(model)

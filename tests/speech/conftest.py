@@ -14,7 +14,7 @@ async def engine():
         yield fake
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # it holds over 5 GB, which later tests need
 def real_url():
     if url := os.environ.get(speech_engine.URL_VARIABLE):
         yield url

@@ -3,13 +3,13 @@
 import pytest
 
 from tests.engine.vllm_client import Vllm
-from tests.speech.helpers import frames, samples_of
+from tests.speech.helpers import ON_REAL_ENGINE, frames, samples_of
 from tests.support import speech_engine
 from tests.support.media import user
 from tests.support.served import refused
 from tests.support.service import load_renderer, service
 
-pytestmark = [pytest.mark.extra, pytest.mark.engine, pytest.mark.xdist_group("stock_vllm_omni")]
+pytestmark = ON_REAL_ENGINE  # one worker runs all of these, so two such engines never run at once
 
 
 @pytest.fixture(scope="module")

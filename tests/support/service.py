@@ -9,7 +9,7 @@ import sys
 import time
 import urllib.request
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import aiohttp
@@ -24,7 +24,7 @@ from turnbridge.settings import Settings
 QWEN = str(MODELS / "tiny-qwen3-vl-moe")
 OMNI = str(MODELS / "tiny-qwen3-omni-moe")
 
-load_renderer = cache(Renderer.load)
+load_renderer = lru_cache(4)(Renderer.load)  # one with a real vocabulary holds 200 MB
 
 
 class Refused(Exception):
