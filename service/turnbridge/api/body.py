@@ -44,7 +44,7 @@ async def _upload(request: web.Request, settings: Settings) -> bytes:
     ticket, pacer = request[TICKET], request.app[ADMISSION].pacer
     limit = min(settings.max_body_bytes, settings.max_bytes_in_flight)
     inflater = _inflater(request)
-    body, num_sent, pause_at = Received(), 0, _STEP
+    body, num_sent, pause_at = Received(request.content_length), 0, _STEP
 
     def check(size: int) -> None:
         if size > limit:

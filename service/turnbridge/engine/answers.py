@@ -23,7 +23,7 @@ async def read_whole(response: aiohttp.ClientResponse, request: GenerateRequest,
     size = response.content_length or _UNKNOWN_SIZE
     await hold.take(_ANSWER_COST * size, Stage.ENGINE_ANSWER)
     await pacer.wait()
-    body = Received()
+    body = Received(size)
     response.content.set_read_chunk_size(HEAVY)  # it has room now, so the socket need not be paused after each read
     while not response.content.at_eof():
         body.add((await response.content.readchunk())[0])

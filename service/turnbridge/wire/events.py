@@ -15,15 +15,16 @@ class Received:
     Joining hundreds of megabytes would hold up the event loop and double the memory, so those grow in a buffer.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, expected_size: int | None = None) -> None:
         self.size = 0
+        self._is_large = (expected_size or 0) > _MOST_JOINED
         self._pieces: list[bytes] = []
         self._buffer = io.BytesIO()
 
     def add(self, piece: bytes) -> None:
         self._pieces.append(piece)
         self.size += len(piece)
-        if self.size > _MOST_JOINED or len(self._pieces) > _MOST_PIECES:
+        if self._is_large or self.size > _MOST_JOINED or len(self._pieces) > _MOST_PIECES:
             self._buffer.writelines(self._pieces)
             self._pieces.clear()
 
