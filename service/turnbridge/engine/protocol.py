@@ -40,7 +40,10 @@ _MUST_AGREE = (
     "talker",
     "modalities_off",
 )
-_MISSING_LOGPROB = -9999.0
+MISSING_LOGPROB = -9999.0
+MAX_LOGPROB = 1e-3
+"""Rounding can take a logprob this far above 0."""
+
 _FINISH_REASONS = {"stop": "stop", "length": "length", "repetition": "length", "abort": "abort"}
 _PROMPT = b'"prompt_token_ids":['
 _CUT = -1
@@ -364,7 +367,7 @@ def _logprobs(choice: _Choice) -> list[float]:
     ]:
         raise EngineError("The engine's logprobs are for other tokens than it sampled.")
     logprobs = [entry.logprob for entry in entries]
-    if logprobs and min(logprobs) <= _MISSING_LOGPROB:
+    if logprobs and min(logprobs) <= MISSING_LOGPROB:
         raise EngineError("The engine has no logprob for a sampled token (-9999.0).")
     return logprobs
 

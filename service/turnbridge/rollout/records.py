@@ -2,6 +2,9 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
+from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
@@ -20,6 +23,15 @@ def pack_ids(ids: list[int]) -> bytes:
 
 def unpack_ids(data: bytes) -> Ints:
     return np.frombuffer(data, "<i4")
+
+
+def common_length(left: Sequence[Any], right: Sequence[Any]) -> int:
+    """How many items two sequences start with in common."""
+    size = min(len(left), len(right))
+    if isinstance(left, bytes) and isinstance(right, bytes):
+        differs = np.frombuffer(left, np.uint8, size) != np.frombuffer(right, np.uint8, size)
+        return int(differs.argmax()) if differs.any() else size
+    return size if left[:size] == right[:size] else next(compress(count(), map(ne, left, right)))
 
 
 class PlacedMedia(Struct, frozen=True, gc=False):

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct, structs
 
-from turnbridge.engine.protocol import Talker
+from turnbridge.engine.protocol import MAX_LOGPROB, MISSING_LOGPROB, Talker
 from turnbridge.errors import Damaged, DamagedMedia, EngineError
 from turnbridge.media import MediaFile
 from turnbridge.rollout.records import ARRAYS_MIME, StoredSpeech, TurnRecord
@@ -22,9 +22,6 @@ from turnbridge.store import Rollout
 from turnbridge.wire.arrays import Floats, IntRows, Ints, to_msgpack, unpack
 from turnbridge.wire.sampling import Int32
 from turnbridge.wire.speech import Speech, SpeechOptions, SpeechSummary
-
-_ROUNDING = 1e-3
-_MISSING_LOGPROB = -9999.0
 
 
 class _Reply(Struct):
@@ -67,7 +64,7 @@ def _checked_arrays(reply: _Reply, max_tokens: int, talker: Talker) -> _Arrays:
     ids, logprobs, rows = reply.token_ids, reply.logprobs, reply.codes
     if not 0 < len(ids) <= max_tokens:
         raise EngineError(f"The talker sent {len(ids)} tokens, where 1 to {max_tokens} were due.")
-    if len(logprobs) != len(ids) or not _MISSING_LOGPROB < min(logprobs) <= max(logprobs) <= _ROUNDING:
+    if len(logprobs) != len(ids) or not MISSING_LOGPROB < min(logprobs) <= max(logprobs) <= MAX_LOGPROB:
         raise EngineError("The talker did not send a logprob for each of its tokens.")
     has_stopped = ids[-1] == talker.stop_token_id
     if has_stopped != (reply.finish_reason == "stop") or not (has_stopped or ids[-1] < talker.codebook_size):

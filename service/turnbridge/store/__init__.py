@@ -5,6 +5,6 @@ The rest of the service uses only the names below. No other code knows a table, 
 
 from turnbridge.store.rollout import Rollout
 from turnbridge.store.store import Store
-from turnbridge.store.turn_file import SharedRows, common_length
+from turnbridge.store.turn_file import SharedRows
 
-__all__ = ["Rollout", "SharedRows", "Store", "common_length"]
+__all__ = ["Rollout", "SharedRows", "Store"]

@@ -26,12 +26,12 @@ from turnbridge.errors import (
 from turnbridge.history.cache import HistoryCache
 from turnbridge.logs import fields
 from turnbridge.media import MediaFile
-from turnbridge.rollout.records import ModelIdentity, TurnRecord
+from turnbridge.rollout.records import ModelIdentity, TurnRecord, common_length
 from turnbridge.rollout.tree import Branch, Digest, Node, Tree
 from turnbridge.settings import Settings
 from turnbridge.store.files import Files, unlink_all
 from turnbridge.store.index import Index, RolloutRow, writing
-from turnbridge.store.turn_file import PreparedTurn, SpooledRows, TurnFile, common_length
+from turnbridge.store.turn_file import PreparedTurn, SpooledRows, TurnFile
 from turnbridge.store.turns import StoredNode, Totals
 from turnbridge.wire.rollouts import FinishRequest, RolloutSummary
 from turnbridge.wire.tokens import Fork, RoutedExperts

@@ -5,17 +5,15 @@ repeats nearly its whole history at every step. Such a turn stores where that st
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, compress, count
-from operator import ne
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec import structs
 
 from turnbridge.errors import Damaged
-from turnbridge.rollout.records import TurnRecord, widened
+from turnbridge.rollout.records import TurnRecord, common_length, widened
 from turnbridge.rollout.tree import Node
 from turnbridge.store.files import Extent, Files
 from turnbridge.store.turns import Base, SharedRouting, StoredNode, decode_record, encode_record
@@ -59,15 +57,6 @@ class PreparedTurn(msgspec.Struct, frozen=True):
     @property
     def num_digests(self) -> int:
         return len(self.node.digests) - (self.base.num_digests if self.base else 0)
-
-
-def common_length(left: Sequence[Any], right: Sequence[Any]) -> int:
-    """How many items two sequences start with in common."""
-    size = min(len(left), len(right))
-    if isinstance(left, bytes) and isinstance(right, bytes):
-        differs = np.frombuffer(left, np.uint8, size) != np.frombuffer(right, np.uint8, size)
-        return int(differs.argmax()) if differs.any() else size
-    return size if left[:size] == right[:size] else next(compress(count(), map(ne, left, right)))
 
 
 def _sequences(record: TurnRecord) -> list[Any]:

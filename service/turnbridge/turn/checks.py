@@ -6,16 +6,14 @@ from bisect import bisect_right
 from msgspec import Struct
 
 from turnbridge.chat import MM_TOKEN_TYPES
-from turnbridge.engine.protocol import NO_SPEECH, Chunk, EchoedPrompt, GenerateRequest, MediaRange
+from turnbridge.engine.protocol import MAX_LOGPROB, NO_SPEECH, Chunk, EchoedPrompt, GenerateRequest, MediaRange
 from turnbridge.engine.shield import without_overlaps
 from turnbridge.errors import EngineError, EngineGlitch, PrefixMismatch
 from turnbridge.render.types import Placeholder
-from turnbridge.rollout.records import PlacedMedia
+from turnbridge.rollout.records import PlacedMedia, common_length
 from turnbridge.rollout.tree import unpack_json_run
 from turnbridge.turn.plan import Plan
 from turnbridge.wire.tokens import RoutedExperts, TopLogprobs, TurnDelta, WeightVersion
-
-_ROUNDING = 1e-3
 
 
 class ExpandedTail(Struct, frozen=True):
@@ -77,7 +75,7 @@ class Generation:
         ids, logprobs, kept = chunk.token_ids, chunk.logprobs, chunk.sampling_mask
         if self.finish_reason or len(self.token_ids) + len(ids) > (self.request.sampling.max_tokens or 0):
             raise EngineError("The engine sent more tokens than were asked for.")
-        if max(logprobs) > _ROUNDING:
+        if max(logprobs) > MAX_LOGPROB:
             raise EngineError("The engine sent a logprob above 0. Is its --logprobs-mode one that returns logits?")
         if not self._plan.special.placeholder_ids.isdisjoint(ids):
             raise EngineGlitch("The model sampled a media placeholder, which would take a later turn's media.")
@@ -154,7 +152,7 @@ def check_prompt(plan: Plan, echo: EchoedPrompt, resumed: list[int]) -> Expanded
             raise _mismatch(f"a media range is at {span.offset}, and its placeholder at {first}")
         media.append(_place(plan, placeholder, span, inside))
     if rest != expanded + resumed:
-        raise _mismatch(f"the tail differs at position {start + _first_difference(rest, expanded + resumed)}")
+        raise _mismatch(f"the tail differs at position {start + common_length(rest, expanded + resumed)}")
     return ExpandedTail(expanded, [moved(*span) for span in plan.tail.content], media)
 
 
@@ -163,13 +161,8 @@ def _after_prefix(plan: Plan, echo: EchoedPrompt) -> list[int]:
         return echo.token_ids
     stored = unpack_json_run(plan.branch.expanded)
     if echo.token_ids[: len(stored)] != stored:
-        raise _mismatch(f"the stored prefix differs at position {_first_difference(echo.token_ids, stored)}")
+        raise _mismatch(f"the stored prefix differs at position {common_length(echo.token_ids, stored)}")
     return echo.token_ids[len(stored) :]
-
-
-def _first_difference(left: list[int], right: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
-    return next(differing, min(len(left), len(right)))
 
 
 def _new_ranges(plan: Plan, echo: EchoedPrompt) -> list[MediaRange]:

@@ -12,9 +12,9 @@ from turnbridge.budget import FREE
 from turnbridge.engine.retries import EngineCalls
 from turnbridge.errors import BridgeError
 from turnbridge.render.types import Tail
-from turnbridge.rollout.records import TurnTokens, pack_ids
+from turnbridge.rollout.records import TurnTokens, common_length, pack_ids
 from turnbridge.rollout.tree import Digest
-from turnbridge.store import Rollout, SharedRows, common_length
+from turnbridge.store import Rollout, SharedRows
 from turnbridge.turn.completion import NOTHING_KNOWN, KnownPrompt
 from turnbridge.turn.plan import Plan, TurnRequest
 from turnbridge.turn.sampler import Sampler
