@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 from msgspec import Struct, structs
 
-from turnbridge.api.http import SERVICE, Doc, Route, read_query, report
+from turnbridge.api.http import SERVICE, Doc, Route, break_off, read_query
 from turnbridge.api.pieces import as_base64, encoded
 from turnbridge.budget import ByteBudget, Hold, Stage
 from turnbridge.errors import BridgeError, Damaged, RolloutNotFound, TurnNotFound
@@ -233,12 +233,10 @@ async def _send(request: web.Request, encoding: Encoding, batches: AsyncGenerato
                 await response.write(batch)
     except ConnectionError:
         pass
-    except BridgeError as error:
+    except BridgeError as error:  # its one rollout was deleted
         if not response.prepared:
             raise
-        report(request, error)
-        if request.transport:
-            request.transport.abort()  # its one rollout was deleted, and only a broken body can take back a 200
+        break_off(request, error)
     return response
 
 

@@ -153,6 +153,13 @@ def report(request: web.Request, error: BridgeError) -> None:
     log.log(logging.WARNING if error.status >= 500 else logging.INFO, "request failed", extra=line)
 
 
+def break_off(request: web.Request, error: BridgeError) -> None:
+    """For an error in the middle of a body. Only a broken connection can take back a 200."""
+    report(request, error)
+    if request.transport:
+        request.transport.abort()
+
+
 def error_response(request: web.Request, error: BridgeError, form: ErrorForm) -> web.Response:
     report(request, error)
     response = json_response(to_json(form(error)), error.status)

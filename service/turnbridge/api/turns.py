@@ -15,6 +15,7 @@ from turnbridge.api.http import (
     TURN_ID,
     Doc,
     Route,
+    break_off,
     decode_body,
     idempotency_key,
     json_response,
@@ -155,9 +156,7 @@ class _Reply:
         except BridgeError as error:  # the routing could not be read back
             if not self.response.prepared:
                 raise
-            report(self._request, error)
-            if self._request.transport:
-                self._request.transport.abort()  # only a broken body can take back a 200
+            break_off(self._request, error)
             return False
         return True
 

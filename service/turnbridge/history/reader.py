@@ -12,7 +12,7 @@ from turnbridge.dialects.base import INSTRUCTIONS, Dialect, ReplyWriter
 from turnbridge.dialects.fields import Fields, ToolSet
 from turnbridge.dialects.overrides import for_choice, overrides, template_kwargs
 from turnbridge.errors import BridgeError, InvalidRequest
-from turnbridge.history.cache import Hit, Prefix, RequestBytes
+from turnbridge.history.cache import HistoryCache, Hit, Prefix, RequestBytes
 from turnbridge.history.digests import digest, digest_setup
 from turnbridge.history.match import History, last_calls, match_history
 from turnbridge.history.transcript import Line, takes_later_system, transcribe, without_billing_line
@@ -60,7 +60,8 @@ class HarnessRequest(Struct, frozen=True):
 async def read_request(
     data: bytes, kind: type[Dialect], rollout: Rollout, renderer: Renderer, settings: Settings
 ) -> HarnessRequest:
-    rollout.notice_changed_media()
+    if rollout.media.have_changed():  # the whole history is then read, and its files mend the stored ones
+        rollout.history_cache = HistoryCache()
     body, prefixes = RequestBytes(data, kind.history_field, kind.__name__), rollout.history_cache.prefixes
     hits = await offload(len(data) // _HASH_SPEEDUP, body.hits, dict(prefixes))
     for hit in hits[_MAX_HITS:]:
@@ -91,7 +92,7 @@ class _Reader:
         self._intake = Intake(renderer.modalities, settings, body.data, renderer.no_media)
         self._intake.num_media = hit.prefix.num_media if hit else 0
         if (cache := rollout.history_cache).keeps_messages:
-            self._intake.known = {key: name for key, name in cache.media.items() if rollout.holds_intact(name)}
+            self._intake.known = {key: name for key, name in cache.media.items() if rollout.media.is_intact(name)}
         self._num_skipped = hit.prefix.num_items if hit else 0
         self._size = len(body.data) - (hit.prefix.size if hit else 0)
         self._item_tools = dict(hit.prefix.item_tools) if hit else {}
@@ -129,7 +130,7 @@ class _Reader:
             rollout.history_cache.keeps_messages = True
             first, earlier_calls = max(match.num_matched - 1, 0), ()  # the first digest is the setup's
             attachments = (item for message in (earlier or ())[first:] for item in message.attachments)
-            if earlier is None or not all(rollout.holds_intact(item.hash) for item in attachments):
+            if earlier is None or not all(rollout.media.is_intact(item.hash) for item in attachments):
                 return None
             sent = earlier + messages
         else:
@@ -141,7 +142,7 @@ class _Reader:
         files = self._intake.files
         new = {item.hash: files.pop(item.hash) for each in tail for item in each.attachments if item.hash in files}
         if files:
-            await rollout.mend_media(files.values())
+            await rollout.media.mend(files.values())
         turn = structs.replace(
             overrides(dialect, tools),
             parent=match.parent,

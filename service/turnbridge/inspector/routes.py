@@ -67,7 +67,7 @@ async def turn_view(request: web.Request) -> web.Response:
 async def media(request: web.Request) -> web.Response:
     service, media_hash = request.app[SERVICE], request.match_info["hash"]
     with service.store.open(request.match_info["id"]) as rollout:
-        if media_hash not in rollout.media_hashes():
+        if media_hash not in rollout.media.hashes:
             raise MediaNotFound(f"This rollout has no media file {media_hash[:100]!a}.")
         file = await asyncio.to_thread(rollout.read_media, media_hash)
     return web.Response(body=file.data, content_type=file.mime, headers=_HEADERS)

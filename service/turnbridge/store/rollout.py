@@ -31,6 +31,7 @@ from turnbridge.rollout.tree import Branch, Digest, Node, Tree
 from turnbridge.settings import Settings
 from turnbridge.store.files import Files, unlink_all
 from turnbridge.store.index import Index, RolloutRow, writing
+from turnbridge.store.rollout_media import IncomingMedia, RolloutMedia
 from turnbridge.store.turn_file import PreparedTurn, SpooledRows, TurnFile
 from turnbridge.store.turns import StoredNode, Totals
 from turnbridge.wire.rollouts import FinishRequest, RolloutSummary
@@ -99,9 +100,7 @@ class Rollout:
         self._turns = TurnFile(row.id, folder.files, folder.index.nodes(row))
         self._nodes = self._turns.nodes
         self._branches: OrderedDict[str, Branch] = OrderedDict()
-        self._media_stamps: dict[str, tuple[int, int]] = {}
-        """Those of the media files that requests have brought, from when each was last known to be intact."""
-        self._held_media = set(folder.index.media_of(row))
+        self.media = RolloutMedia(folder.index.media_of(row), folder.index, folder.files)
         self.tree = Tree(self._nodes.values())
         summary = self.summary()
         self._totals = msgspec.convert(summary, Totals, from_attributes=True)
@@ -123,9 +122,6 @@ class Rollout:
 
     def turn_rewards(self) -> dict[str, float]:
         return self._index.turn_rewards(self._row)
-
-    def media_hashes(self) -> list[str]:
-        return sorted(self._held_media)
 
     def require_exists(self) -> None:
         if self.is_deleted:
@@ -170,18 +166,14 @@ class Rollout:
             raise
 
     def read_media(self, media_hash: str) -> MediaFile:
-        if file := self._files.read_media(media_hash):
+        if file := self.media.read(media_hash):
             return file
         self.require_exists()
-        self._distrust_media()
         raise DamagedMedia(f"The stored media file {media_hash} is damaged. Sending it again mends it.")
 
     async def records(self, nodes: Sequence[Node], *, with_routing: bool = False) -> list[TurnRecord]:
         cost = HEAVY if with_routing else self._turns.records_size(nodes)
         return await offload(cost, self.read_records, nodes, with_routing=with_routing)
-
-    def media_size(self, media_hash: str) -> int:
-        return self._files.stamp("media", media_hash)[0]
 
     def closest_turn(
         self, parent: str | None, digests: Sequence[Digest], fork: Fork | None, damaged: Collection[str]
@@ -224,7 +216,7 @@ class Rollout:
             async with self.lock:
                 damaged = await offload(self._turns.size, self._find_damage, list(self._nodes.values()))
                 self._note_verified(damaged)
-        if with_media and (hashes := self.media_hashes()):
+        if with_media and (hashes := sorted(self.media.hashes)):
             damaged = await asyncio.to_thread(self._find_media_damage, list(self._nodes.values()), hashes, damaged)
         self.require_exists()
         return damaged
@@ -241,9 +233,8 @@ class Rollout:
         return self._with_descendants(nodes, self._turns.find_damage(nodes))
 
     def _find_media_damage(self, nodes: list[StoredNode], hashes: list[str], known: frozenset[str]) -> frozenset[str]:
-        if not (lost := {key for key in hashes if self._files.read_media(key) is None}):
+        if not (lost := {key for key in hashes if self.media.read(key) is None}):
             return known
-        self._distrust_media()
         records = (self.read_records([node])[0] for node in nodes if node.id not in known)
         holders = {record.id for record in records if not lost.isdisjoint(record.file_hashes)}
         return self._with_descendants(nodes, holders | known)
@@ -262,37 +253,6 @@ class Rollout:
         verified.move_to_end(self.id)
         if len(verified) > _MAX_VERIFIED:
             verified.popitem(last=False)
-
-    def notice_changed_media(self) -> None:
-        """Drops the history cache if a stored file has changed, so that a resent history is read whole and mends it."""
-        if any(stamp != self._files.stamp("media", key) for key, stamp in self._media_stamps.items()):
-            self._distrust_media()
-
-    def _distrust_media(self) -> None:
-        """The files of the next resent history are then read, and mend those that are damaged."""
-        self.history_cache, self._media_stamps = HistoryCache(), {}
-
-    def holds_intact(self, media_hash: str) -> bool:
-        """Whether a turn of this rollout has the file, and it was intact at the last `notice_changed_media`."""
-        return media_hash in self._media_stamps and media_hash in self._held_media
-
-    def _note_intact(self, files: Iterable[MediaFile]) -> None:
-        self._media_stamps.update((file.hash, self._files.stamp("media", file.hash)) for file in files)
-
-    async def mend_media(self, incoming: Iterable[MediaFile]) -> None:
-        """Good bytes replace a stored file that is damaged, for every rollout that holds it."""
-        stored = [file for file in incoming if self._index.has_media(file.hash)]
-        for file in await offload(sum(len(file.data) for file in stored), self._damaged_among, stored):
-            if self._index.has_media(file.hash):  # its last rollout may have been deleted meanwhile
-                with writing():
-                    staged = self._files.stage_media(file)
-                    self._files.publish_media(staged, file.hash)
-                    staged.unlink()
-                log.warning("media file mended", extra=fields(hash=file.hash))
-        self._note_intact(stored)
-
-    def _damaged_among(self, files: list[MediaFile]) -> list[MediaFile]:
-        return [file for file in files if self._files.read_media(file.hash) != file]
 
     # Writing
 
@@ -347,59 +307,42 @@ class Rollout:
         stamp, damaged = self._folder.verified.get(self.id, (None, frozenset()))
         was_verified = not offset or stamp == self._files.stamp("rollouts", self.id)
         closest = self.closest_turn(node.parent, node.digests, node.fork, damaged) if was_verified else None
-        staged: dict[str, Path] = {}
-        published: list[Path] = []
+        incoming = self.media.incoming(media)
 
-        def write(turn: PreparedTurn, files: list[MediaFile]) -> StoredNode:
-            staged.update((file.hash, self._files.stage_media(file)) for file in files)
+        def write(turn: PreparedTurn) -> StoredNode:
+            incoming.stage()
             return turns.write(turn)
 
         with self._noting_damage():
             cost = 4 * len(record.tokens.expanded) + (turns.cost_of_sharing(closest) if closest else 0)
             turn = await offload(cost, turns.prepare, node, record, routing, closest)
-            new = self._not_stored(media)
-            sizes = {file.hash: len(file.data) for file in media if file.hash not in self._held_media}
-            self.require_room(turn.size + sum(sizes.values()), turn.num_digests)
-            size = turn.size + sum(len(file.data) for file in new)
-            with self._disk_space(size), self._undone_on_error(offset, staged, published):
-                stored = await offload(HEAVY if self._files.fsync else size, write, turn, new)
-                new = self._not_stored(media)  # other rollouts may have stored or deleted the same files meanwhile
-                self._publish(new, staged, published)
+            growth, size = turn.size + sum(incoming.sizes.values()), turn.size + incoming.num_bytes
+            self.require_room(growth, turn.num_digests)
+            with self._disk_space(size), self._undone_on_error(offset, incoming):
+                stored = await offload(HEAVY if self._files.fsync else size, write, turn)
+                incoming.publish()
                 totals = self._totals.plus(record)
-                self._index.add_turn(self._row, stored, totals, sizes, time.time())
+                self._index.add_turn(self._row, stored, totals, incoming.sizes, time.time())
         self._totals = totals
-        unlink_all(staged.values())
-        self._held_media.update(sizes)
-        self._note_intact(media)
+        self.media.add(incoming)
         turns.add(stored, record, routing)
         self.tree.add(stored)
         if not stored.base:  # most siblings, and the forks of a harness that edits every step, are never continued
             self._keep_extended(stored, branch.extended([record]))
-        self._num_bytes += turn.size + sum(sizes.values())
-        self._folder.num_bytes += turn.size + sum(len(file.data) for file in new)
+        self._num_bytes += growth
+        self._folder.num_bytes += turn.size + incoming.num_bytes
         if was_verified:
             self._note_verified(damaged)
 
-    def _publish(self, files: list[MediaFile], staged: dict[str, Path], published: list[Path]) -> None:
-        for file in files:
-            staged[file.hash] = staged.get(file.hash) or self._files.stage_media(file)
-            self._files.publish_media(staged[file.hash], file.hash)
-            published.append(self._files.path("media", file.hash))
-        if files:
-            self._files.sync("media")
-
-    def _not_stored(self, media: Sequence[MediaFile]) -> list[MediaFile]:
-        return [file for file in media if not self._index.has_media(file.hash)]
-
     @contextmanager
-    def _undone_on_error(self, offset: int, staged: dict[str, Path], published: list[Path]) -> Iterator[None]:
+    def _undone_on_error(self, offset: int, incoming: IncomingMedia) -> Iterator[None]:
         try:
             with writing():
                 yield
         except Exception:
             with suppress(OSError):  # on a read-only disk, the next write and the next start clean up
                 self._files.truncate(self.id, offset)
-                unlink_all([*published, *staged.values()])
+                incoming.undo()
             raise
 
     def _keep_extended(self, node: StoredNode, branch: Branch) -> None:

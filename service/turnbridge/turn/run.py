@@ -165,7 +165,7 @@ class TurnRun:
     async def _render_plan(self, position: bytes) -> Plan:
         rollout, request, renderer, settings = self._rollout, self._request, self._renderer, self._settings
         if request.files:
-            await rollout.mend_media(request.files.values())
+            await rollout.media.mend(request.files.values())
         branch = await rollout.branch(request.parent) if request.parent else Branch(request.setup)
         try:
             engine = await self._sampler.ready()

@@ -132,7 +132,7 @@ class Sampler:
     async def _files_for(self, request: GenerateRequest) -> list[MediaFile]:
         """The files whose data the engine needs, once there is room: from the request, or else from the store."""
         hashes, sent, rollout = self.calls.media_to_send(request), self._files, self._rollout
-        sizes = (len(sent[key].data) if key in sent else rollout.media_size(key) for key in hashes)
+        sizes = (len(sent[key].data) if key in sent else rollout.media.size(key) for key in hashes)
         text = len(request.history) + 16 * len(request.token_ids) + 2 * len(to_json(request.sampling))
         await self._hold.take(_FILE_COST * sum(sizes) + text, Stage.ENGINE_REQUEST)
         return [sent.get(key) or await asyncio.to_thread(rollout.read_media, key) for key in hashes]
