@@ -1,7 +1,9 @@
 """A template that edits a caller's text cannot make a control token of it."""
 
 import pytest
+from jinja2 import TemplateError
 from msgspec import structs
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.render.chats import ROOM, after, assistant, call, result, system, tool, user
 from tests.render.checkpoints import made
@@ -9,7 +11,7 @@ from tests.render.conformance import public
 from turnbridge.chat import Call, Setup
 from turnbridge.errors import InvalidRequest, UnsupportedContent
 from turnbridge.render import Renderer
-from turnbridge.render.prompt.template import Template
+from turnbridge.render.prompt.template import Template, TemplateFailure
 
 # It prints every field, and passes each through EDIT.
 EDITING = """{# <|user|><|assistant|><|system|><|tool|> #}
@@ -99,3 +101,36 @@ def test_the_check_adds_no_render_to_a_plain_turn(name, monkeypatch):
     monkeypatch.setattr(Template, "render", lambda *args: renders.append(args) or render(*args))
     bridge.render(Setup(), [user("if a < b | c:" * 20)], previous, max_tokens=ROOM)
     assert len(renders) == 1
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *(
+            "m.role",
+            "m.missing is defined",
+            "m.items is callable",
+            "m.get('role')",
+            "note.items() | list",
+            "note.other",
+        ),
+        *("note._hidden", "m.__class__ is defined", "m.missing.deeper", "m.pop('role')", "messages.append(1)"),
+        *("note.update", "documents is none", "'{0.__class__}'.format(m)", "namespace(a=1).a", "m.content.upper()"),
+    ],
+)
+def test_a_template_reads_and_is_refused_what_it_would_be_in_transformers(expression):
+    source, entries = (
+        f"{{% for m in messages %}}{{{{ {expression} }}}}{{% endfor %}}",
+        [{"role": "user", "content": "a"}],
+    )
+    note = {"items": 1, "other": 2, "_hidden": 3, "update": 4}
+    try:
+        expected = render_jinja_template([entries], chat_template=source, note=note)[0][0]
+    except TemplateError as error:
+        expected = str(error)
+    for _ in range(2):  # the second time, the sandbox's verdict is known
+        try:
+            rendered = Template(source, {}).render(entries, Setup([], {"note": note}))
+        except TemplateFailure as failure:
+            rendered = str(failure)
+        assert rendered == expected

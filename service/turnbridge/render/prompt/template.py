@@ -3,11 +3,13 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
+import jinja2
 import msgspec
 from msgspec import Struct
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from turnbridge.chat import Call, Message, Role, Setup
 from turnbridge.errors import InvalidRequest
@@ -49,6 +51,33 @@ class TemplateFailure(Exception):
     """The template raised, on purpose or not."""
 
 
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> jinja2.Template:
+    """In a copy of transformers' sandbox, with its filters and functions. Reading attributes is most of a render.
+
+    The two shortcuts give what the sandbox would. transformers' own `render` also copies its input into plain JSON
+    types, which ours has already.
+    """
+    sandbox = _compile_jinja_template("").environment.overlay()
+    read_attribute, is_safe, of_dict = sandbox.getattr, sandbox.is_safe_attribute, frozenset(dir(dict))
+    verdicts: dict[tuple[type, str], bool] = {}
+
+    def read_key_first(value: Any, name: str) -> Any:
+        if type(value) is not dict or name in of_dict:
+            return read_attribute(value, name)
+        return value[name] if name in value else sandbox.undefined(obj=value, name=name)
+
+    def is_safe_for_type(value: Any, name: str, attribute: Any) -> bool:
+        if (key := (type(value), name)) not in verdicts:
+            verdicts[key] = is_safe(value, name, attribute)
+        return verdicts[key]
+
+    sandbox.getattr, sandbox.is_safe_attribute = read_key_first, is_safe_for_type
+    template: jinja2.Template = sandbox.from_string(source)
+    template.globals = dict(template.globals)  # each render copies them, which is slow for a `ChainMap`
+    return template
+
+
 class Template(Struct, frozen=True):
     source: str
     named_tokens: dict[str, str]
@@ -59,15 +88,13 @@ class Template(Struct, frozen=True):
         variables: dict[str, Any] = self.named_tokens | setup.template_kwargs
         # Some templates read reasoning as `thinking`. Newer versions of transformers add that name themselves.
         entries = [{"thinking": e["reasoning_content"]} | e if "reasoning_content" in e else e for e in entries]
-        variables |= {"tools": list(setup.tools) or None, "chat_template": self.source}
-        variables["add_generation_prompt"] = generation_prompt
+        variables |= {"tools": list(setup.tools) or None, "add_generation_prompt": generation_prompt}
         try:
             if self.apply:
-                return str(self.apply(entries, tokenize=False, **variables))
-            texts: Any = render_jinja_template([entries], **variables)
+                return str(self.apply(entries, tokenize=False, chat_template=self.source, **variables))
+            return _compiled(self.source).render({"messages": entries, "documents": None} | variables)
         except Exception as error:  # a template is a program, and can raise anything
             raise TemplateFailure(str(error).replace(BREAK, "").replace(LITERAL, "")[:500]) from error
-        return str(texts[0][0])
 
     def try_render(self, entries: list[MessageDict], setup: Setup, *, generation_prompt: bool = True) -> str:
         """The text, or nothing if the template raises."""
