@@ -57,7 +57,10 @@ def parse(renderer, ids, setup=WITH_TOOLS, tail=None, stops=(), stop_reason=None
     for size in sizes or []:
         deltas.append(parser.feed(rest[:size]))
         del rest[:size]
-    deltas.append(parser.feed(rest))
+    if sizes is None:
+        parser.add(rest)
+    else:
+        deltas.append(parser.feed(rest))
     reply, last = parser.finish(stop_reason, cut)
     assert "".join(delta.content for delta in [*deltas, last]) == reply.content
     assert "".join(delta.reasoning_content for delta in [*deltas, last]) == (reply.reasoning or "")

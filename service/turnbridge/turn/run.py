@@ -90,9 +90,11 @@ class TurnRun:
                     if not has_begun:
                         has_begun = True
                         yield self._prompt(plan, generation)
-                    text = parser.feed(delta.token_ids, goes_on=generation.goes_on)
                     if request.stream:
+                        text = parser.feed(delta.token_ids, goes_on=generation.goes_on)
                         yield structs.replace(delta, reasoning_content=text.reasoning_content, content=text.content)
+                    else:
+                        parser.add(delta.token_ids)
 
             reply, rest = _finished(parser, completion)
             if request.stream and (rest.reasoning_content or rest.content):
@@ -290,7 +292,7 @@ class TurnRun:
         """The prefill and the reply, read as one text. None if that would lose a prefill's media or give a new call."""
         parser = self._parser(completion.plan)
         parser.resume(completion.plan.prefilled_ids)
-        parser.feed(completion.token_ids)
+        parser.add(completion.token_ids)
         read, _ = _finished(parser, completion)
         if any(prefill.attachments) or len(read.calls) != len(prefill.calls + calls):
             return None

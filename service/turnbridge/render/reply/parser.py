@@ -64,13 +64,20 @@ class ReplyParser:
 
     def feed(self, token_ids: list[int], *, goes_on: bool = False) -> TurnDelta:
         """`goes_on` says that the last of these tokens does not end the reply, so it need not be held back."""
+        return self._scanner.feed(self._free_text(token_ids, goes_on))
+
+    def add(self, token_ids: list[int]) -> None:
+        """Like `feed`, for a reply that is not streamed. Its text is then scanned only once, by `finish`."""
+        self._scanner.add(self._free_text(token_ids, goes_on=False))
+
+    def _free_text(self, token_ids: list[int], goes_on: bool) -> str:
         self._num_ids += len(token_ids)
         ids = self._last + token_ids
         self._last = [] if goes_on else ids[-1:]
         text = self._held + self._decode(ids if goes_on else ids[:-1])
         free = min((_stop_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[free:]
-        return self._scanner.feed(text[:free])
+        return text[:free]
 
     def finish(self, stop_reason: int | str | None, cut: bool) -> tuple[Reply, TurnDelta]:
         last = self._last[0] if self._last else None
@@ -214,12 +221,15 @@ class Scanner:
     def _schemas(self) -> Tools:
         return Tools(self._tools)
 
+    def add(self, text: str) -> None:
+        # CPython extends a string in place, without a copy, only while a local variable alone holds it.
+        whole, self._text = self._text, ""
+        whole += text
+        self._text = whole
+
     def feed(self, text: str) -> TurnDelta:
         if text:
-            # CPython extends a string in place, without a copy, only while a local variable alone holds it.
-            whole, self._text = self._text, ""
-            whole += text
-            self._text = whole
+            self.add(text)
             self._scan(final=False)
         return self._take()
 
