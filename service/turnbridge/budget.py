@@ -20,24 +20,25 @@ class Stage(IntEnum):
     REPLY = 0
     ENGINE_ANSWER = 1
     ENGINE_REQUEST = 2
+    STREAM_BACKLOG = 3
 
 
 class _Semaphore:
-    """Counts bytes. Waiters are served by stage, and then in the order that they came."""
+    """Counts bytes. Waiters are served by rank, the lowest first, and then in the order that they came."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.num_held = 0
         self.num_users = 0
-        self._waiters: list[tuple[Stage, int, int, asyncio.Future[None]]] = []
+        self._waiters: list[tuple[tuple[Stage, int], int, int, asyncio.Future[None]]] = []
         self._order = count()
 
-    async def acquire(self, size: int, stage: Stage) -> None:
+    async def acquire(self, size: int, rank: tuple[Stage, int]) -> None:
         if not self._waiters and self.num_held + size <= self.capacity:
             self.num_held += size
             return
         granted = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiters, (stage, next(self._order), size, granted))
+        heapq.heappush(self._waiters, (rank, next(self._order), size, granted))
         self.release(0)  # it may have gone to the front
         try:
             await granted
@@ -78,18 +79,23 @@ class ByteBudget:
 class Hold:
     """What one piece of a rollout's work holds of a budget. Release it when the work ends."""
 
-    def __init__(self, budget: ByteBudget, rollout_id: str) -> None:
+    def __init__(self, budget: ByteBudget | None, rollout_id: str) -> None:
         self._budget, self._rollout_id = budget, rollout_id
         self._lane: _Lane | None = None
         self._held: list[tuple[_Semaphore, int]] = []
 
-    async def take(self, size: int, stage: Stage) -> None:
+    @property
+    def is_held(self) -> bool:
+        return len(self._held) == 2  # its part of the rollout's share, and of the lane
+
+    async def take(self, size: int, stage: Stage, progress: int = 0) -> None:
         """Gives up what it held, and waits for `size` bytes. Work that is larger than its lane runs alone there.
 
-        A reply goes out in pieces, at its reader's pace. It counts as no more than its rollout's share.
+        Within a stage, the work with the most `progress` goes first. A reply and a stream's backlog are handled in
+        pieces, so they count as no more than their rollout's share.
         """
         self.release()
-        if size <= FREE:
+        if size <= FREE or self._budget is None:
             return
         small = self._budget.small
         self._lane = lane = small if size <= small.share_size // 2 else self._budget.large
@@ -98,8 +104,8 @@ class Hold:
         )
         share.num_users += 1
         for semaphore in (share, lane.all):
-            taken = min(size, lane.share_size if stage == Stage.REPLY else semaphore.capacity)
-            await semaphore.acquire(taken, stage)
+            taken = min(size, lane.share_size if stage in (Stage.REPLY, Stage.STREAM_BACKLOG) else semaphore.capacity)
+            await semaphore.acquire(taken, (stage, -progress))
             self._held.append((semaphore, taken))
 
     def release(self) -> None:
@@ -115,3 +121,7 @@ class Hold:
             del lane.shares[self._rollout_id]
 
     close = release
+
+
+UNCOUNTED = Hold(None, "")
+"""For work that runs inside the room of other work, and so must not wait for more."""

@@ -58,6 +58,22 @@ async def test_work_nearer_its_end_goes_first():
     request.cancel()
 
 
+async def test_within_a_stage_the_furthest_work_goes_first():
+    budget, order = ByteBudget(256 * MIB), []
+    first, _ = await taking(budget, "a", 1000 * MIB)
+
+    async def work(progress):
+        with closing(Hold(budget, str(progress))) as hold:
+            await hold.take(1000 * MIB, Stage.ENGINE_ANSWER, progress)
+            order.append(progress)
+
+    waiting = asyncio.gather(*map(work, [5, 900, 0, 70]))
+    await settle()
+    first.release()
+    await waiting
+    assert order == [900, 70, 5, 0]
+
+
 @pytest.mark.parametrize("seed", range(10))
 async def test_random_work_stays_within_the_bound_ends_and_leaves_nothing_held(seed):
     source, budget, counted = random.Random(seed), ByteBudget(64 * MIB), {}

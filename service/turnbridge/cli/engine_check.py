@@ -12,11 +12,11 @@ from msgspec import Struct
 from turnbridge.api.server import listening
 from turnbridge.chat import Modality, Setup
 from turnbridge.client import AsyncClient, AsyncRollout, Sample, Turn, tool_result, user
-from turnbridge.engine.client import EngineHttp
 from turnbridge.engine.errors import explain
 from turnbridge.engine.launcher import ChildEngine, is_moe
 from turnbridge.engine.pool import Engine
 from turnbridge.engine.protocol import EngineFailure, EngineInfo, Unreachable
+from turnbridge.engine.sockets import EngineHttp, ReadAhead
 from turnbridge.errors import (
     BridgeError,
     ContextLengthExceeded,
@@ -212,7 +212,7 @@ class _EngineCheck:
         rollout = await self._client.create(sampling=self._sampling | {"max_tokens": _CALL_TOKENS})
         tool = {"type": "function", "function": TOOL["function"] | {"parameters": {"type": "object", "properties": {}}}}
         history = [user("Call the tool now.")]
-        http = EngineHttp(rollout.base_url, rollout.api_key)  # the harness routes are spelled as vLLM's are
+        http = EngineHttp(rollout.base_url, rollout.api_key, ReadAhead())  # its routes are spelled as vLLM's are
 
         async def reply(**fields: Any) -> Json:
             body = {"model": "check", "messages": history, "tools": [tool], "parallel_tool_calls": False} | fields

@@ -1,30 +1,24 @@
-"""HTTP to one engine, over TCP or a Unix socket. Each media file's data is sent only when the engine lacks it."""
+"""Generate calls to one engine. Each media file's data is sent only when the engine lacks it."""
 
 import asyncio
 import math
-import socket
 import time
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from itertools import pairwise
 from typing import Any
-from weakref import WeakSet
 
-import aiohttp
 import msgspec
-from aiohttp.connector import Connection
 from blake3 import blake3
 from msgspec import Struct, structs
 
-from turnbridge.budget import FREE, ByteBudget, Hold
+from turnbridge.budget import FREE, UNCOUNTED, Hold
 from turnbridge.concurrency import Pacer, offload
 from turnbridge.engine.answers import read_streamed, read_whole
 from turnbridge.engine.errors import is_over_decode_limit, may_want_data
 from turnbridge.engine.protocol import (
     GENERATE,
-    ONE_TOKEN,
     Chunk,
     EngineFailure,
     EngineInfo,
@@ -32,111 +26,21 @@ from turnbridge.engine.protocol import (
     MediaMiss,
     Refusal,
     TooMuchMedia,
-    Unreachable,
-    read_refusal,
     write_request,
 )
+from turnbridge.engine.sockets import KEEPALIVE, EngineHttp, ReadAhead
 from turnbridge.media import MediaFile
 from turnbridge.metrics import Metrics
 from turnbridge.wire.arrays import Buffer
 
-_KEEPALIVE = 4  # seconds; vLLM closes idle connections after 5
 _PING_AFTER = 2
 _MAX_PINNED, _PINNED_SECONDS = 4096, 600
 _DECODE_BUDGET = 600_000_000 // 4
 """The pixels to send in one request. By default vLLM decodes at most 716 MB, at 4 bytes a pixel."""
-_ROOMY_SOCKETS, _SMALL_BUFFER = 256, 2**15
 _PIECE = 2**20
-_UNBOUNDED = 2**62
 _MAX_SENT_FILES = 65536
 _MISSES_BEFORE_BACKOFF = 8
 _BACKOFF_SECONDS = 5.0
-
-# aiohttp advises a thread for a large body. Writing it from the loop is one copy, and the thread would cost more.
-warnings.filterwarnings("ignore", "Sending a large body directly", ResourceWarning)
-
-
-class _Watched(aiohttp.BaseConnector):
-    """Remembers its connections."""
-
-    last_transport: asyncio.Transport | None = None
-    protocols: WeakSet[Any]
-
-    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
-        connection = await super().connect(*args, **kwargs)
-        self.last_transport = connection.transport
-        self.protocols.add(connection.protocol)
-        return connection
-
-
-class _Tcp(_Watched, aiohttp.TCPConnector):
-    pass
-
-
-class _Unix(_Watched, aiohttp.UnixConnector):
-    pass
-
-
-class EngineHttp:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self._connector: _Watched
-        self._sockets: WeakSet[socket.socket] = WeakSet()
-        if url.startswith("unix:"):
-            self._base = "http://localhost"
-            self._connector = _Unix(url.removeprefix("unix:").removeprefix("//"), limit=0, keepalive_timeout=_KEEPALIVE)
-        else:
-            self._base = url.rstrip("/").removesuffix("/v1")  # the OpenAI base URL is what people have at hand
-            self._connector = _Tcp(limit=0, keepalive_timeout=_KEEPALIVE, socket_factory=self._new_socket)
-        self._connector.protocols = WeakSet()
-        self._session = aiohttp.ClientSession(
-            connector=self._connector,
-            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
-            skip_auto_headers=("Accept-Encoding",),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
-            read_bufsize=2**14,  # a reply that is not being read yet stays in the kernel's buffers
-        )
-
-    def _new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
-        """The kernel lets each receive buffer grow to megabytes. Thousands that wait to be read would use them up."""
-        self._sockets.add(made := socket.socket(*address[:3]))
-        if len(self._sockets) > _ROOMY_SOCKETS:
-            made.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SMALL_BUFFER)
-        return made
-
-    @property
-    def last_transport(self) -> asyncio.Transport | None:
-        """The connection that the latest request went over."""
-        return self._connector.last_transport
-
-    async def close(self) -> None:
-        await self._session.close()
-
-    def abort(self) -> None:
-        """Every request under way fails with `Unreachable`."""
-        for protocol in list(self._connector.protocols):
-            if protocol.transport:
-                protocol.transport.abort()
-
-    @asynccontextmanager
-    async def open(
-        self, path: str, body: bytes | AsyncIterator[Buffer] | None = None, headers: dict[str, str] | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A 200 response. Leaving before its end closes the connection, which stops the engine's work."""
-        method = "GET" if body is None else "POST"
-        try:
-            async with self._session.request(
-                method, self._base + path, data=body, headers=headers, allow_redirects=False
-            ) as response:
-                if response.status != 200:
-                    raise read_refusal(response.status, await response.read())
-                yield response
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-            raise Unreachable(f"{type(error).__name__}: {error}"[:300]) from error
-
-    async def fetch(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
-        async with self.open(path, body, headers) as response:
-            return await response.read()
 
 
 class Session(Struct, frozen=True, kw_only=True):
@@ -199,12 +103,7 @@ class Channel:
             hashes = [item.hash for item in request.media]
             for batch, following in pairwise(batches):
                 count = hashes.index(following[0].hash)
-                start = GenerateRequest(
-                    token_ids=ids[: places[count]],
-                    media=request.media[:count],
-                    rewrites=request.rewrites,
-                    sampling=ONE_TOKEN,
-                )
+                start = request.preparation(ids[: places[count]], count)
                 async with aclosing(self.generate(start, batch, session, info)) as chunks:
                     async for _ in chunks:
                         pass
@@ -216,14 +115,13 @@ class Channel:
         files: Sequence[MediaFile],
         session: Session,
         info: EngineInfo,
-        hold: Hold | None = None,
+        hold: Hold = UNCOUNTED,
     ) -> AsyncGenerator[Chunk]:
         """The reply's chunks. Media that is not in `files` is sent by name alone. Raises `EngineFailure`.
 
         `hold` comes with room for the request, and is released once that is written. It then takes room for the
         answer, and still has that at the end. A call that only prepares another runs in that call's room.
         """
-        hold = hold or Hold(ByteBudget(_UNBOUNDED), session.rollout_id)
         await self._calls.wait()  # after a pause, all held turns come at once
         body, sent = await offload(sum(len(file.data) for file in files), _write, request, files, session, info)
         del files  # the body holds them now
@@ -235,7 +133,7 @@ class Channel:
             await asyncio.wait([self.pinging])
         self.num_calls += 1
         try:
-            opening = self.http.open(GENERATE, _poured(body, hold), _headers(session, info, len(body)))
+            opening = self.http.open(GENERATE, _poured(body, hold), _headers(session, info, len(body)), hold)
             del body
             async with opening as response:
                 if session.stream_interval:
@@ -280,7 +178,7 @@ class Channel:
 
     async def ping(self) -> None:
         with suppress(EngineFailure, TimeoutError):
-            async with asyncio.timeout(_KEEPALIVE):
+            async with asyncio.timeout(KEEPALIVE):
                 await self.http.fetch("/health")
         self.pinging, self.last_request = None, time.monotonic()
 
@@ -292,8 +190,8 @@ class Channels:
     rollout with media then gets a connection of its own, which pings keep open between its turns.
     """
 
-    def __init__(self, url: str, api_key: str | None, metrics: Metrics) -> None:
-        self._open: Callable[[], Channel] = lambda: Channel(EngineHttp(url, api_key), metrics)
+    def __init__(self, url: str, api_key: str | None, ahead: ReadAhead, metrics: Metrics) -> None:
+        self._open: Callable[[], Channel] = lambda: Channel(EngineHttp(url, api_key, ahead), metrics)
         self.shared = self._open()
         self._pinned: dict[str, Channel] = {}
 

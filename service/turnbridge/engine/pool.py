@@ -13,11 +13,12 @@ from msgspec import structs
 from yarl import URL
 
 from turnbridge.budget import ByteBudget
-from turnbridge.engine.client import Channels, EngineHttp
+from turnbridge.engine.client import Channels
 from turnbridge.engine.errors import PAUSED, explain
 from turnbridge.engine.policy import Policy, is_named
 from turnbridge.engine.probe import Trial, one_token, probe, read_version, version_of
 from turnbridge.engine.protocol import Chunk, EngineFailure, EngineInfo, Refusal, Unreachable, WrongWeights
+from turnbridge.engine.sockets import EngineHttp, ReadAhead
 from turnbridge.errors import EngineError
 from turnbridge.logs import fields
 from turnbridge.metrics import Metrics
@@ -59,8 +60,9 @@ class Engine:
         self, url: str, policy: Policy, renderer: Renderer, settings: Settings, metrics: Metrics, new_trial: NewTrial
     ) -> None:
         self.url = url if url.startswith("unix:") else str(URL(url).with_user(None))
-        self.channels = Channels(url, settings.engine_api_key, metrics)
-        self.control = EngineHttp(url, settings.engine_api_key)
+        ahead = ReadAhead()
+        self.channels = Channels(url, settings.engine_api_key, ahead, metrics)
+        self.control = EngineHttp(url, settings.engine_api_key, ahead)
         self.leases: set[Lease] = set()
         self.last_placed = 0.0
         self.reported: str | None = None
@@ -73,7 +75,7 @@ class Engine:
         self.staleness: str | None = None
         self.problem = "The engine has not been reached yet."
         self._policy, self._renderer, self._num_ranks = policy, renderer, settings.engine_ranks
-        self._watch = EngineHttp(url, settings.engine_api_key)
+        self._watch = EngineHttp(url, settings.engine_api_key, ahead)
         self._trial = new_trial(renderer, self.url)
         self._is_up = False
         self._info: EngineInfo | None = None

@@ -10,7 +10,6 @@ import msgspec
 from msgspec import Struct, structs
 
 from turnbridge.chat import Message, Modality, Setup
-from turnbridge.engine.client import EngineHttp
 from turnbridge.engine.errors import NEEDS_NEWER, PAUSED
 from turnbridge.engine.protocol import (
     GENERATE,
@@ -26,6 +25,7 @@ from turnbridge.engine.protocol import (
     read_chunk,
     write_request,
 )
+from turnbridge.engine.sockets import EngineHttp
 from turnbridge.errors import EngineError
 from turnbridge.render import Renderer
 from turnbridge.wire.sampling import Sampling

@@ -129,6 +129,22 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     stream_interval: int | None = None
     speech: SpeechOptions | None = None
 
+    def preparation(self, token_ids: list[int], num_media: int) -> "GenerateRequest":
+        """A request that only has the engine process the start of this prompt, which holds this many items.
+
+        An engine that returns routing always sends some. It is spared the rows before the last stored item.
+        """
+        media = self.media[:num_media]
+        stored = max((item.offset for item in media if isinstance(item, PlacedMedia)), default=0)
+        return GenerateRequest(
+            token_ids=token_ids,
+            media=media,
+            placeholder_ids=self.placeholder_ids,
+            rewrites=self.rewrites,
+            sampling=ONE_TOKEN,
+            first_row=None if self.first_row is None else stored,
+        )
+
 
 class MediaRange(Struct, frozen=True, gc=False):
     offset: int
@@ -309,12 +325,7 @@ def write_request(request: GenerateRequest, urls: dict[str, bytes], fields: dict
 
 def read_chunk(body: bytes, request: GenerateRequest) -> Chunk:
     """Most of a body is its routing and the expected start of its prompt. Both are cut out before it is parsed."""
-    body, routing = _cut_routing(body)
-    expected = request.expected
-    at = body.find(_PROMPT) + len(_PROMPT) if expected else 0
-    is_cut = at >= len(_PROMPT) and body.startswith(expected, at)
-    if is_cut:
-        body = b"%s%d,%s" % (body[:at], _CUT, body[at + len(expected) :])
+    body, is_cut, routing = _cut(body, request.expected)
     try:
         response = _decode_response(body)
     except (ValueError, RecursionError) as error:
@@ -342,12 +353,19 @@ def read_chunk(body: bytes, request: GenerateRequest) -> Chunk:
     )
 
 
-def _cut_routing(body: bytes) -> tuple[bytes, memoryview]:
-    view, opening = memoryview(body), _ROUTING_OPENS.match(body, max(body.find(_ROUTING), 0))
+def _cut(body: bytes, expected: Buffer) -> tuple[bytes, bool, memoryview]:
+    """What is left of the body, whether its prompt began with `expected`, and the routing's base64."""
+    view, kept = memoryview(body), list[Buffer]()
+    at = body.find(_PROMPT) + len(_PROMPT) if expected else 0
+    if is_cut := at >= len(_PROMPT) and body.startswith(expected, at):
+        kept += view[:at], b"%d," % _CUT
+    at = at + len(expected) if is_cut else 0
+    opening = _ROUTING_OPENS.match(body, max(body.find(_ROUTING, at), at))  # vLLM puts it after the prompt
     end = body.find(b'"', opening.end()) if opening else -1
     if opening is None or end < 0 or body.find(b"\\", opening.end(), end) >= 0:
-        return body, view[:0]
-    return b"".join((view[: opening.end()], _CUT_TEXT.encode(), view[end:])), view[opening.end() : end]
+        return b"".join((*kept, view[at:])) if kept else body, is_cut, view[:0]
+    kept += view[at : opening.end()], _CUT_TEXT.encode(), view[end:]
+    return b"".join(kept), is_cut, view[opening.end() : end]
 
 
 def _prompt(response: _Response, is_cut: bool) -> EchoedPrompt | None:
@@ -362,9 +380,11 @@ def _logprobs(choice: _Choice) -> list[float]:
     ids, entries = choice.token_ids or [], (choice.logprobs and choice.logprobs.content) or []
     if len(entries) != len(ids):
         raise EngineError(f"The engine sent {len(entries)} logprobs for {len(ids)} tokens.")
-    if [entry.token_id for entry in entries] != ids and [entry.token for entry in entries] != [
-        f"token_id:{token_id}" for token_id in ids
-    ]:
+    if entries and entries[0].token_id is None:  # some servers spell the id in the token's text
+        is_same = ",".join([entry.token or "" for entry in entries]) + "," == "token_id:%d," * len(ids) % tuple(ids)
+    else:
+        is_same = [entry.token_id for entry in entries] == ids
+    if not is_same:
         raise EngineError("The engine's logprobs are for other tokens than it sampled.")
     logprobs = [entry.logprob for entry in entries]
     if logprobs and min(logprobs) <= MISSING_LOGPROB:

@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from msgspec import structs
 
-from turnbridge.engine.protocol import ONE_TOKEN, Chunk, EchoedPrompt, GenerateRequest, MediaMiss, MediaRange
+from turnbridge.engine.protocol import Chunk, EchoedPrompt, GenerateRequest, MediaMiss, MediaRange
 from turnbridge.errors import EngineError
 from turnbridge.media import MediaFile
 from turnbridge.render.rewrites import Rewrites
@@ -37,13 +37,7 @@ async def expanded(
     # What follows the last placeholder needs no expanding, but for one token that may merge with its padding.
     cut = max(at for at, id in enumerate(ids) if id in request.placeholder_ids) + 2
     masked, filler = rewrites.masked(ids[:cut])
-    first = GenerateRequest(
-        token_ids=masked,
-        media=request.media,
-        placeholder_ids=request.placeholder_ids,
-        rewrites=rewrites,
-        sampling=ONE_TOKEN,
-    )
+    first = request.preparation(masked, len(request.media))
     chunks = await _all_of(call(first, files))
     if files and chunks[-1].finish_reason != "abort":
         try:  # by name alone, since `features` is not safe with an engine that has not kept the files

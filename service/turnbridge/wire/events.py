@@ -28,6 +28,13 @@ class Received:
             self._buffer.writelines(self._pieces)
             self._pieces.clear()
 
+    def take_pieces(self) -> list[bytes]:
+        """Like `take`, with no copy."""
+        if self._buffer.tell():
+            return [self.take()]
+        pieces, self._pieces, self.size = self._pieces, [], 0
+        return pieces
+
     def take(self) -> bytes:
         """All of them. It is empty afterwards."""
         pieces, buffer = self._pieces, self._buffer
@@ -48,17 +55,18 @@ async def read_events(stream: AsyncIterable[bytes]) -> AsyncIterator[tuple[bytes
     """Each event's name and JSON. A line can have hundreds of megabytes, and is not copied once it is whole."""
     name, line, is_data = b"", Received(), False
     async for received in stream:
-        pieces = received.split(b"\n")
-        for at, piece in enumerate(pieces, start=1):
-            if is_data:
-                line.add(piece)
-            else:  # the field's name comes off while the line is still short
-                is_data = (start := line.take() + piece).startswith(b"data:")
-                line.add(start[5:] if is_data else start)
-            if at == len(pieces):
-                break
-            if is_data:
+        at = 0
+        while at < len(received):
+            end = received.find(b"\n", at)  # many times as fast as `split` on a long line
+            piece, at = (received[at:], len(received)) if end < 0 else (received[at:end], end + 1)
+            if not is_data:  # the field's name comes off while the line is still short
+                is_data = (piece := line.take() + piece).startswith(b"data:")
+                piece = piece[5:] if is_data else piece
+            line.add(piece)
+            del piece
+            if end >= 0 and is_data:
                 is_data = False
                 yield name, line.take()
-            elif (field := line.take()).startswith(b"event:"):
+            elif end >= 0 and (field := line.take()).startswith(b"event:"):
                 name = field[6:].strip()
+        del received
