@@ -4,7 +4,9 @@ The decoder keeps the GIL for a whole document, and a text with one emoji takes 
 given only a bounded amount, and everything here works in steps of a millisecond or so.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 import msgspec
 
@@ -70,6 +72,30 @@ def long_strings(json: bytes) -> Iterator[tuple[int, int]]:
                 yield opened, closed
             is_inside = (opened is not None) ^ (num_quotes % 2 == 1)
             opened = at + window.rindex(b'"') + 1 if is_inside else None
+
+
+class Body:
+    """A request's body, in the pieces that it came in. Most of a resent history is only hashed, and never joined."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self.pieces = pieces or [b""]
+        self._starts = [0, *accumulate(map(len, self.pieces))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def views(self, start: int, end: int) -> Iterator[memoryview]:
+        """The bytes of this span, as far as the body goes."""
+        for at in range(bisect_right(self._starts, start) - 1, min(bisect_left(self._starts, end), len(self.pieces))):
+            yield memoryview(self.pieces[at])[max(start - self._starts[at], 0) : end - self._starts[at]]
+
+    def span(self, start: int, end: int) -> bytes:
+        return b"".join(self.views(start, end))
+
+    def joined(self) -> bytes:
+        if len(self.pieces) > 1:
+            self.pieces, self._starts = [b"".join(self.pieces)], [0, len(self)]
+        return self.pieces[0]
 
 
 class SplitBody(bytes):

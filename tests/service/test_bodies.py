@@ -14,7 +14,7 @@ from tests.support.media import image_part, noise_image, user
 from tests.support.served import refused
 from tests.support.service import service
 from turnbridge.intake import without_half_pairs
-from turnbridge.json_scan import STRUCTURE_WEIGHT, count_values, long_strings
+from turnbridge.json_scan import STRUCTURE_WEIGHT, Body, count_values, long_strings
 
 TEXT = json.dumps({"metadata": {"note": "🙂 " * 100_000}}, ensure_ascii=False)
 BODY = TEXT.encode()
@@ -65,6 +65,17 @@ def random_value(rng, depth=0):
         return rng.choice([items, {f'"{at}': item for at, item in enumerate(items)}, [0] * 3000])
     runs = (rng.choice('"\\,[{a\n🙂') * rng.choice([1, 2, 3, 2047, 4096, 9001]) for _ in range(rng.randrange(4)))
     return "".join(runs)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_body_reads_the_same_however_it_came_in_pieces(seed):
+    rng = random.Random(seed)
+    pieces = [rng.randbytes(rng.choice([0, 1, 2, 9])) for _ in range(seed)]
+    body, whole = Body(pieces), b"".join(pieces)
+    for start in range(len(whole) + 3):
+        for end in range(start, len(whole) + 3):
+            assert body.span(start, end) == whole[start:end]
+    assert (len(body), body.joined(), body.span(1, 5)) == (len(whole), whole, whole[1:5])
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -8,13 +8,13 @@ from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from blake3 import blake3
+from xxhash import xxh3_128_hexdigest
 
 from turnbridge.api.access import ADMISSION, TICKET
 from turnbridge.concurrency import offload
 from turnbridge.errors import BridgeError, InvalidRequest, TooLarge
 from turnbridge.intake import decode_json
-from turnbridge.json_scan import SplitBody, count_values, long_strings
+from turnbridge.json_scan import Body, SplitBody, count_values, long_strings
 from turnbridge.settings import Settings
 from turnbridge.wire.events import Received
 
@@ -28,19 +28,19 @@ _TEXT_WEIGHT, _MEDIA_WEIGHT = 5, 2
 _VALUE_BYTES = 128  # more than it takes, since each live list also lengthens the garbage collector's pauses
 
 
-async def receive(request: web.Request, settings: Settings, too_much_text: type[BridgeError]) -> bytes:
-    """The body in UTF-8. One above `max_text_bytes` comes as a `SplitBody`."""
+async def receive(request: web.Request, settings: Settings, too_much_text: type[BridgeError]) -> Body:
+    """The body in UTF-8. One above `max_text_bytes` has a `SplitBody` as its only piece."""
     body = await _upload(request, settings)
     if (size := len(body)) > settings.max_text_bytes:
-        body = await offload(size, split_media, body, settings, too_much_text)
+        body = Body([await offload(size, split_media, body.joined(), settings, too_much_text)])
     ticket, kept = request[TICKET], 0
     if ticket.is_one_of_many:  # tools and template arguments live as long as the turn does
-        kept = len(body) + _VALUE_BYTES * await offload(2 * len(body), count_values, body, 0, len(body))
+        kept = len(body) + _VALUE_BYTES * await offload(2 * len(body), count_values, body.joined(), 0, len(body))
     ticket.weigh(_MEDIA_WEIGHT + (_TEXT_WEIGHT - _MEDIA_WEIGHT) * len(body) // max(size, 1), kept)
     return body
 
 
-async def _upload(request: web.Request, settings: Settings) -> bytes:
+async def _upload(request: web.Request, settings: Settings) -> Body:
     ticket, pacer = request[TICKET], request.app[ADMISSION].pacer
     limit = min(settings.max_body_bytes, settings.max_bytes_in_flight)
     inflater = _inflater(request)
@@ -70,7 +70,7 @@ async def _upload(request: web.Request, settings: Settings) -> bytes:
                         await pacer.wait()
         if inflater and num_sent:
             inflater.finish()
-        return _as_utf8(body.take())
+        return _as_utf8(Body(body.take_pieces()))
     except TimeoutError:
         late = InvalidRequest(f"The body did not arrive in {settings.body_timeout:g} s (body_timeout).")
         raise ticket.dropped_for or late from None
@@ -81,9 +81,9 @@ async def _upload(request: web.Request, settings: Settings) -> bytes:
         body.take()  # an error's traceback would keep it
 
 
-def _as_utf8(body: bytes) -> bytes:
+def _as_utf8(body: Body) -> Body:
     """JSON starts with an ASCII character, so its first bytes tell the usual mistakes apart."""
-    start = body[:4]
+    start = body.span(0, 4)
     if start.startswith(_GZIP_MAGIC):
         raise InvalidRequest("The body is gzip, so it needs Content-Encoding: gzip.", "Content-Encoding")
     if start.startswith((b"\xff\xfe", b"\xfe\xff")) or (0 in start[:2] and any(start)):
@@ -155,7 +155,7 @@ def split_media(json: bytes, settings: Settings, too_much_text: type[BridgeError
     outline = decode_json(replaced({key: key for key in spans}), object, settings)
     history = [outline.get("messages"), outline.get("input")] if isinstance(outline, dict) else None
     found = {key: view[slice(*spans[key])] for key in _media_in(history) if key in spans}
-    names = {key: f"blake3:{blake3(data).hexdigest()}" for key, data in found.items()}
+    names = {key: f"media:{xxh3_128_hexdigest(data)}" for key, data in found.items()}
     body = SplitBody(replaced(names))
     body.media = {names[key]: data for key, data in found.items()}
     return body

@@ -42,7 +42,7 @@ _ANTHROPIC = "https://docs.anthropic.com/en/api"
 
 async def _read(kind: type[Dialect], request: web.Request, rollout: Rollout) -> HarnessRequest:
     service = request.app[SERVICE]
-    return await read_request(await read_body(request) or b"{}", kind, rollout, service.renderer, service.settings)
+    return await read_request(await read_body(request), kind, rollout, service.renderer, service.settings)
 
 
 def _labelled(sent: HarnessRequest, request: web.Request) -> HarnessRequest:

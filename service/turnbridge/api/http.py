@@ -15,6 +15,7 @@ from turnbridge.api.body import receive
 from turnbridge.concurrency import offload
 from turnbridge.errors import BridgeError, ContextLengthExceeded, InvalidRequest, TooLarge, Unauthorized
 from turnbridge.intake import decode_json, invalid_request
+from turnbridge.json_scan import Body
 from turnbridge.logs import fields
 from turnbridge.service import Service
 from turnbridge.wire.arrays import to_json
@@ -75,7 +76,7 @@ def json_response(body: bytes, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
-async def read_body(request: web.Request) -> bytes:
+async def read_body(request: web.Request) -> Body:
     # A harness summarises its history when it hears that the context is full, and gives up on any other error.
     is_prompt = request[ROUTE].is_turn or request[ROUTE].access == "rollout"
     body = await receive(request, request.app[SERVICE].settings, ContextLengthExceeded if is_prompt else TooLarge)
@@ -85,7 +86,7 @@ async def read_body(request: web.Request) -> bytes:
 
 
 async def read_json(request: web.Request, shape: type[T]) -> T:
-    return await decode_body(request, await read_body(request), shape)
+    return await decode_body(request, (await read_body(request)).joined(), shape)
 
 
 async def decode_body(request: web.Request, body: bytes, shape: type[T]) -> T:

@@ -31,19 +31,20 @@ from turnbridge.dialects.base import HOLE, ReplyWriter
 from turnbridge.errors import BridgeError
 from turnbridge.history.digests import digest
 from turnbridge.intake import Intake
-from turnbridge.rollout.flatten import wire_turn, without
+from turnbridge.rollout.flatten import SampledReply, sampled_reply, wire_turn, without
+from turnbridge.rollout.records import TurnTokens
 from turnbridge.store import Rollout
 from turnbridge.turn.inflight import PendingTurn
 from turnbridge.turn.plan import Prompt, StoredTurn, TurnRequest
 from turnbridge.wire.events import KEEPALIVE, event
-from turnbridge.wire.rollouts import ErrorBody, Omitted, TurnBody
+from turnbridge.wire.rollouts import ErrorBody, TurnBody
 from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.tokens import Turn, TurnDelta
 
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_TAIL: Sequence[Omitted] = ("tail",)
 _STREAM_BATCH = 2**15
 _TOKEN_COST = 64  # bytes of arrays and JSON
+_BATCH_COST = 4  # routing is in memory as it was read, in base64, in a batch, and in the socket's buffer
 
 
 async def post_turn(request: web.Request) -> web.StreamResponse:
@@ -53,7 +54,7 @@ async def post_turn(request: web.Request) -> web.StreamResponse:
 
 async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
     service, key = request.app[SERVICE], idempotency_key(request)
-    sent = await decode_body(request, body := await read_body(request), TurnBody)
+    sent = await decode_body(request, body := (await read_body(request)).joined(), TurnBody)
     intake = Intake(service.renderer.modalities, service.settings, body, service.renderer.no_media)
     sampling = sent.sampling or Sampling()
     messages = await offload(len(body) + intake.cost, intake.messages, sent.messages)
@@ -81,7 +82,7 @@ async def _read_turn(request: web.Request, rollout: Rollout) -> TurnRequest:
 class _NativeWriter:
     includes_turn = True
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+    def whole(self, prompt: Prompt, turns: Sequence[SampledReply]) -> Iterator[bytes]:
         yield HOLE
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
@@ -90,7 +91,7 @@ class _NativeWriter:
     def delta(self, index: int, delta: TurnDelta) -> bytes:
         return event(delta, "delta")
 
-    def end(self, turns: Sequence[Turn]) -> bytes:
+    def end(self, turns: Sequence[SampledReply]) -> bytes:
         return event(HOLE, "turn")
 
     def error(self, error: BridgeError) -> bytes:
@@ -213,10 +214,11 @@ class _Reply:
     # The end of a stream, or all of a whole reply
 
     async def _send_rest(self, turns: list[StoredTurn]) -> None:
-        if omit := self._omit if self._writer.includes_turn else _TAIL:
-            turns = [structs.replace(turn, record=without(turn.record, omit)) for turn in turns]
-        num_bytes = sum(map(_reply_size, turns))
-        cost = HEAVY if any(turn.lacks_routing for turn in turns) else num_bytes // 2
+        if self._omit:
+            turns = [structs.replace(turn, record=without(turn.record, self._omit)) for turn in turns]
+        is_whole = self._writer.includes_turn
+        num_bytes = sum(_reply_size(turn.record.tokens, is_whole=is_whole) for turn in turns)
+        cost = HEAVY if is_whole and any(turn.lacks_routing for turn in turns) else num_bytes // _BATCH_COST
         with closing(Hold(self._request.app[SERVICE].engines.budget, self._rollout.id)) as hold:
             await hold.take(num_bytes, Stage.REPLY)
             remaining = batches(self._with_whole_turns(self._rest(turns), turns))
@@ -235,7 +237,7 @@ class _Reply:
                 self.response.body = None  # aiohttp keeps a response until its connection's next request
 
     def _rest(self, stored: list[StoredTurn]) -> Iterator[bytes]:
-        turns = [] if isinstance(self._writer, _NativeWriter) else [*map(self._sampled_part, stored)]
+        turns = [sampled_reply(turn.record, turn.speech) for turn in stored]
         if not self._is_stream:
             assert self._pending[0].prompt
             yield from self._writer.whole(self._pending[0].prompt, turns)
@@ -243,12 +245,8 @@ class _Reply:
         yield from self._unsent_deltas()
         for index, turn in enumerate(self._pending):
             if turn.deltas is None:  # it is a replay, or was started by a whole request
-                yield self._event(index, _as_one_delta(self._sampled_part(stored[index])))
+                yield self._event(index, _as_one_delta(turns[index]))
         yield self._writer.end(turns)
-
-    def _sampled_part(self, turn: StoredTurn) -> Turn:
-        record = without(turn.record, _TAIL) if self._writer.includes_turn else turn.record
-        return wire_turn(record, self._rollout.options, turn.speech)
 
     def _with_whole_turns(self, pieces: Iterator[bytes], stored: list[StoredTurn]) -> Pieces:
         """Fills the writer's holes, one turn at a time."""
@@ -265,15 +263,16 @@ class _Reply:
                 yield from (rest, after)
 
 
-def _reply_size(turn: StoredTurn) -> int:
-    """About how much memory it takes to write this turn out with all its fields."""
-    tokens = turn.record.tokens
-    top_logprobs = 16 * len(tokens.top_logprobs[0]) if tokens.top_logprobs else 0
-    routing = 2 * min(tokens.rows.num_bytes, BATCH) if tokens.rows else 0
-    return _TOKEN_COST * (tokens.end - tokens.start) + top_logprobs + routing
+def _reply_size(tokens: TurnTokens, *, is_whole: bool) -> int:
+    """About how much memory it takes to write a turn out: whole, or only what was sampled."""
+    size = _TOKEN_COST * tokens.num_sampled + (16 * len(tokens.top_logprobs[0]) if tokens.top_logprobs else 0)
+    if is_whole:
+        size += _TOKEN_COST * (tokens.first_sampled - tokens.start)
+        size += _BATCH_COST * min(tokens.rows.num_bytes, BATCH) if tokens.rows else 0
+    return size
 
 
-def _as_one_delta(turn: Turn) -> TurnDelta:
+def _as_one_delta(turn: SampledReply) -> TurnDelta:
     reply, ids, logprobs = turn.message, turn.token_ids.tolist(), turn.logprobs.tolist()
     return TurnDelta(ids, logprobs, reply.reasoning_content or "", reply.content or "", turn.top_logprobs)
 

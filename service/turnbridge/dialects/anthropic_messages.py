@@ -24,12 +24,13 @@ from turnbridge.dialects.base import (
 from turnbridge.dialects.fields import Fields, ToolSet, Unsupported, need, read_fields, unsupported, unusable
 from turnbridge.errors import BridgeError, InvalidRequest, UnsupportedContent
 from turnbridge.intake import Intake, decode_json
+from turnbridge.rollout.flatten import SampledReply
 from turnbridge.turn.plan import Prompt
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.events import event
 from turnbridge.wire.messages import ToolCall
 from turnbridge.wire.sampling import Positive
-from turnbridge.wire.tokens import Turn, TurnDelta
+from turnbridge.wire.tokens import TurnDelta
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -297,7 +298,7 @@ class MessagesWriter:
         self._open: str | None = None
         """The type of the block that deltas go to."""
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+    def whole(self, prompt: Prompt, turns: Sequence[SampledReply]) -> Iterator[bytes]:
         (turn,) = turns
         reply, content = turn.message, list[dict[str, Any]]()
         if reply.reasoning_content:
@@ -323,7 +324,7 @@ class MessagesWriter:
             events += self._enter({"type": "text", "text": ""}) + self._add(type="text_delta", text=delta.content)
         return events
 
-    def end(self, turns: Sequence[Turn]) -> bytes:
+    def end(self, turns: Sequence[SampledReply]) -> bytes:
         (turn,) = turns
         events = []
         for call in turn.message.tool_calls or ():
@@ -341,12 +342,12 @@ class MessagesWriter:
     def keepalive(self) -> bytes:
         return _event("ping")
 
-    def _stop(self, turn: Turn) -> dict[str, Any]:
+    def _stop(self, turn: SampledReply) -> dict[str, Any]:
         if turn.finish_reason == "stop" and turn.stop_reason in self._stops:
             return {"stop_reason": "stop_sequence", "stop_sequence": turn.stop_reason}
         return {"stop_reason": _STOP_REASONS[turn.finish_reason], "stop_sequence": None}
 
-    def _native(self, turn: Turn) -> dict[str, Raw]:
+    def _native(self, turn: SampledReply) -> dict[str, Raw]:
         return {"turn": WHOLE_TURN} if self.includes_turn else {}
 
     def _enter(self, block: dict[str, Any]) -> bytes:

@@ -11,12 +11,13 @@ from turnbridge.dialects.fields import Alias, Fields, ToolSet, Unsupported
 from turnbridge.errors import BridgeError, ContextLengthExceeded
 from turnbridge.intake import Intake
 from turnbridge.render import Renderer
+from turnbridge.rollout.flatten import SampledReply
 from turnbridge.settings import Settings
 from turnbridge.store import Rollout
 from turnbridge.turn.plan import Prompt
 from turnbridge.wire.sampling import RepetitionDetection, StructuredOutputs
 from turnbridge.wire.speech import SpeechOptions
-from turnbridge.wire.tokens import Turn, TurnDelta
+from turnbridge.wire.tokens import TurnDelta
 
 VLLM_IGNORED = frozenset(
     {
@@ -109,14 +110,13 @@ class RequestOptions(Struct, frozen=True, kw_only=True):
 class ReplyWriter(Protocol):
     """Writes the reply to one request. `index` counts the request's turns, of which only `n` asks for several.
 
-    The turns that it is given have only their sampled tokens. It writes `WHOLE_TURN` where a turn is to stand with all
-    its fields, in the turns' order.
+    It writes `WHOLE_TURN` where a turn is to stand with all its fields, in the turns' order.
     """
 
     includes_turn: bool
     """Whether it does that."""
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+    def whole(self, prompt: Prompt, turns: Sequence[SampledReply]) -> Iterator[bytes]:
         """The JSON body of a reply that is not streamed, in pieces that each hold at most one turn."""
 
     def begin(self, prompt: Prompt, turn_ids: Sequence[str]) -> bytes:
@@ -124,7 +124,7 @@ class ReplyWriter(Protocol):
 
     def delta(self, index: int, delta: TurnDelta) -> bytes: ...
 
-    def end(self, turns: Sequence[Turn]) -> bytes:
+    def end(self, turns: Sequence[SampledReply]) -> bytes:
         """The last events. The turns are stored, and their deltas have all gone out."""
 
     def error(self, error: BridgeError) -> bytes:

@@ -23,6 +23,7 @@ from turnbridge.dialects.openai_common import IGNORED, REFUSED, Format, OpenAIRe
 from turnbridge.errors import BridgeError
 from turnbridge.intake import Intake, decode_json
 from turnbridge.render import Renderer
+from turnbridge.rollout.flatten import SampledReply
 from turnbridge.speech.chat import AudioOptions, asked_speech, reply_audio, resent_message
 from turnbridge.turn.plan import Prompt
 from turnbridge.wire.arrays import to_json
@@ -30,7 +31,7 @@ from turnbridge.wire.events import KEEPALIVE, event
 from turnbridge.wire.messages import ChatMessage
 from turnbridge.wire.rollouts import TopCount
 from turnbridge.wire.sampling import Positive
-from turnbridge.wire.tokens import TopLogprobs, Turn, TurnDelta, Usage, WeightVersion
+from turnbridge.wire.tokens import TopLogprobs, TurnDelta, Usage, WeightVersion
 
 _IGNORED = IGNORED | {"prediction", "verbosity", "length_penalty", "truncation_side", "routed_experts_prompt_start"}
 _REFUSED = REFUSED | {
@@ -154,7 +155,7 @@ class ChatWriter:
         self._renderer = renderer
         self._head: dict[str, Any] = {"id": "", "created": int(time.time())}
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+    def whole(self, prompt: Prompt, turns: Sequence[SampledReply]) -> Iterator[bytes]:
         whole = {"id": turns[0].id, "model": prompt.model, "object": "chat.completion", "choices": [Raw(HOLE)]}
         head, rest = to_json(self._head | whole | {"usage": _usage(turns)} | self._prompt_fields(prompt)).split(HOLE)
         for index, turn in enumerate(turns):
@@ -183,7 +184,7 @@ class ChatWriter:
         tokens = self._token_fields(delta.token_ids, delta.logprobs, delta.top_logprobs)
         return event(self._chunk(index, text, **tokens)) if text or tokens else b""
 
-    def end(self, turns: Sequence[Turn]) -> bytes:
+    def end(self, turns: Sequence[SampledReply]) -> bytes:
         chunks = []
         for index, turn in enumerate(turns):
             for number, call in enumerate(turn.message.tool_calls or ()):
@@ -206,13 +207,13 @@ class ChatWriter:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | fields
         return self._head | {"choices": [choice]}
 
-    def _audio(self, turn: Turn) -> dict[str, Any]:
+    def _audio(self, turn: SampledReply) -> dict[str, Any]:
         """A reply that only the rollout had spoken is stored with its speech, and sent without."""
         if turn.speech and "audio" in self._sent.modalities:
             return {"audio": reply_audio(turn.speech, turn.message.content, self._sent.audio)}
         return {}
 
-    def _ending(self, turn: Turn) -> dict[str, Any]:
+    def _ending(self, turn: SampledReply) -> dict[str, Any]:
         ending: dict[str, Any] = {"finish_reason": turn.finish_reason, "stop_reason": turn.stop_reason}
         if self._sent.return_weight_versions:  # vLLM counts them from the reply's first token
             at, spans = turn.usage.prompt_tokens, turn.weight_versions
@@ -250,6 +251,6 @@ class ChatWriter:
         ]
 
 
-def _usage(turns: Sequence[Turn]) -> Usage:
+def _usage(turns: Sequence[SampledReply]) -> Usage:
     first, num_sampled = turns[0].usage, sum(turn.usage.completion_tokens for turn in turns)
     return Usage(first.prompt_tokens, num_sampled, first.prompt_tokens + num_sampled, first.prompt_tokens_details)

@@ -11,11 +11,12 @@ from turnbridge.dialects.base import WHOLE_TURN
 from turnbridge.dialects.fields import Alias
 from turnbridge.dialects.openai_common import openai_error
 from turnbridge.errors import BridgeError, ContextLengthExceeded
+from turnbridge.rollout.flatten import SampledReply
 from turnbridge.turn.plan import Prompt
 from turnbridge.wire.arrays import to_json
 from turnbridge.wire.events import KEEPALIVE, event
 from turnbridge.wire.messages import ToolCall
-from turnbridge.wire.tokens import Turn, TurnDelta, Usage
+from turnbridge.wire.tokens import TurnDelta, Usage
 
 Json = dict[str, Any]
 Events = Iterator[tuple[str, Json]]
@@ -59,7 +60,7 @@ class _Output:
                 self._pieces.append(text)
                 yield f"{_PARTS[kind]['type']}.delta", self._at(content_index=0, delta=text, **_TEXT_FIELDS[kind])
 
-    def finish(self, turn: Turn) -> Events:
+    def finish(self, turn: SampledReply) -> Events:
         calls = turn.message.tool_calls or ()
         if not (calls or self._counts["msg"]):  # so that the reply has a place in the harness's history
             yield from self._enter("msg")
@@ -116,7 +117,7 @@ class ResponsesWriter:
         self.includes_turn = include_turn
         self._numbers = count()
 
-    def whole(self, prompt: Prompt, turns: Sequence[Turn]) -> Iterator[bytes]:
+    def whole(self, prompt: Prompt, turns: Sequence[SampledReply]) -> Iterator[bytes]:
         (turn,) = turns
         self._output.turn_id, self._head["model"] = turn.id, prompt.model
         for _ in (*self._add(turn.message.reasoning_content, turn.message.content), *self._output.finish(turn)):
@@ -130,7 +131,7 @@ class ResponsesWriter:
     def delta(self, index: int, delta: TurnDelta) -> bytes:
         return self._write(self._add(delta.reasoning_content, delta.content))
 
-    def end(self, turns: Sequence[Turn]) -> bytes:
+    def end(self, turns: Sequence[SampledReply]) -> bytes:
         items = self._write(self._output.finish(turns[0]))
         response = self._finished(turns[0])
         return items + self._write([(response["status"], {"response": response})])
@@ -159,7 +160,7 @@ class ResponsesWriter:
         fields = {"id": self._output.turn_id, "status": status, "output": self._output.items}
         return fields | self._head | {"error": None, "incomplete_details": None, "usage": None}
 
-    def _finished(self, turn: Turn) -> Json:
+    def _finished(self, turn: SampledReply) -> Json:
         response = self._response("completed") | {"usage": _usage(turn.usage)}
         response |= {"temperature": turn.sampling.temperature, "top_p": turn.sampling.top_p or 1.0}
         if turn.finish_reason == "length":

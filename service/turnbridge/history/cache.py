@@ -20,7 +20,7 @@ from turnbridge.chat import Message
 from turnbridge.dialects.fields import Fields, ToolSet
 from turnbridge.history.match import History
 from turnbridge.intake import decode_json, without_half_pairs
-from turnbridge.json_scan import check_breadth, count_values
+from turnbridge.json_scan import Body, check_breadth, count_values
 from turnbridge.settings import Settings
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ T = TypeVar("T")
 _MAX_PREFIXES = 24
 _MAX_TOOL_SETS = 4
 _MAX_MEDIA = 64
+_MAX_INDENT = 256
 _COMMA = re.compile(rb"[ \t\r\n]*,[ \t\r\n]*")
 
 
@@ -104,20 +105,23 @@ class Hit(Struct, frozen=True):
 class RequestBytes:
     """A request's body, whose history is the list `field`."""
 
-    def __init__(self, data: bytes, field: str, dialect: str) -> None:
+    def __init__(self, data: Body, field: str, dialect: str) -> None:
         self.data = data
         self._field = field
         self._hasher = xxh3_128(dialect.encode())
+        self._stand_in = b'"%s"' % secrets.token_hex(8).encode()
+        self._rests: dict[int, bytes] = {}
         # A guess, since the same text can stand deeper in the JSON. Both methods that rely on it check it.
-        opening = _opening(field).search(data)
+        opening = _opening(field).search(data.pieces[0]) or _opening(field).search(data.joined())
         self._start = opening.end() if opening else len(data)
 
     def hits(self, prefixes: Mapping[bytes, Prefix]) -> list[Hit]:
         """The prefixes that the history starts with and goes on from, the longest first."""
         hits, hasher, at = [], self._hasher.copy(), self._start
         for end in sorted({self._start + prefix.size for prefix in prefixes.values()}):
-            if _COMMA.match(self.data, end):
-                hasher.update(memoryview(self.data)[at:end])
+            if _COMMA.match(self.data.span(end, end + _MAX_INDENT)):
+                for view in self.data.views(at, end):
+                    hasher.update(view)
                 at, key = end, hasher.digest()
                 if key in prefixes:
                     hits.append(Hit(key, prefixes[key], hasher.copy()))
@@ -125,29 +129,39 @@ class RequestBytes:
 
     def fields_after(self, prefix: Prefix, settings: Settings) -> Fields | None:
         """The body without the prefix's items. None if they were not the start of the history after all."""
-        view, stand_in = memoryview(self.data), b'"%s"' % secrets.token_hex(8).encode()
-        rest = b"".join((view[: self._start], stand_in, view[self._start + prefix.size :]))
+        rest, _ = self._without(prefix)
         check_breadth(rest, settings, prefix.num_values)
         fields = decode_json(rest, Fields, settings)
         items = fields.get(self._field)
-        return fields if isinstance(items, list) and items and items.pop(0) == Raw(stand_in) else None
+        return fields if isinstance(items, list) and items and items.pop(0) == Raw(self._stand_in) else None
+
+    def _without(self, prefix: Prefix | None) -> tuple[bytes, int]:
+        """The body with one string in place of the prefix's items, and where the other items start in it."""
+        data, start = self.data, self._start
+        if prefix is None:
+            return data.joined(), start
+        if prefix.size not in self._rests:
+            after = data.views(start + prefix.size, len(data))
+            self._rests[prefix.size] = b"".join((*data.views(0, start), self._stand_in, *after))
+        return self._rests[prefix.size], start + len(self._stand_in)
 
     def measure(
         self, hit: Hit | None, items: Sequence[Raw], counts: Collection[int]
     ) -> Iterator[tuple[bytes, int, int]]:
         """The key, size and number of values of the prefix that ends after each of `counts` items beyond the hit."""
         hasher = (hit.hasher if hit else self._hasher).copy()
-        at = hashed = self._start + (hit.prefix.size if hit else 0)
-        num_values = hit.prefix.num_values if hit else 0
+        skipped, num_values = (hit.prefix.size, hit.prefix.num_values) if hit else (0, 0)
+        data, start = self._without(hit.prefix if hit else None)
+        at = hashed = start
         for count, item in enumerate(items, start=1):
-            if at > self._start:
-                comma = _COMMA.match(self.data, at)
-                at = comma.end() if comma else len(self.data)
-            if not self.data.startswith(item, at) and Raw(without_half_pairs(self.data[at : at + len(item)])) != item:
+            if hit or at > start:
+                comma = _COMMA.match(data, at)
+                at = comma.end() if comma else len(data)
+            if not data.startswith(item, at) and Raw(without_half_pairs(data[at : at + len(item)])) != item:
                 return
             at += len(item)
             if count in counts:
-                hasher.update(memoryview(self.data)[hashed:at])
-                num_values += count_values(self.data, hashed, at)
+                hasher.update(memoryview(data)[hashed:at])
+                num_values += count_values(data, hashed, at)
                 hashed = at
-                yield hasher.digest(), at - self._start, num_values
+                yield hasher.digest(), skipped + at - start, num_values

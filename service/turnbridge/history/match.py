@@ -65,6 +65,12 @@ def match_history(tree: Tree, history: History, excluded: Collection[str] = ()) 
     ahead: dict[int, list[Node]] = {}  # the turns that fit, by how many digests their branches account for
     ends: dict[str | None, int] = {history.after: 0}
     while True:
+        # Most of a history is a plain chain of turns, each sent back exactly. That needs none of the choices below.
+        while len(children) == 1 and not (ahead or excluded or tree.continuations):
+            end = at + len((child := children[0]).digests)
+            if end >= len(sent) or sent[at:end] != child.digests:
+                break
+            at, turns, ends[child.id], children = end, children, end, tree.children[child.id]
         for child in children:
             if end := _end_of(child, sent, at):
                 ahead.setdefault(end, []).append(child)

@@ -17,6 +17,7 @@ from turnbridge.history.digests import digest, digest_setup
 from turnbridge.history.match import History, last_calls, match_history
 from turnbridge.history.transcript import Line, takes_later_system, transcribe, without_billing_line
 from turnbridge.intake import Intake, decode_json
+from turnbridge.json_scan import Body
 from turnbridge.render import Renderer
 from turnbridge.rollout.records import conversation
 from turnbridge.settings import Settings
@@ -58,7 +59,7 @@ class HarnessRequest(Struct, frozen=True):
 
 
 async def read_request(
-    data: bytes, kind: type[Dialect], rollout: Rollout, renderer: Renderer, settings: Settings
+    data: Body, kind: type[Dialect], rollout: Rollout, renderer: Renderer, settings: Settings
 ) -> HarnessRequest:
     if rollout.media.have_changed():  # the whole history is then read, and its files mend the stored ones
         rollout.history_cache = HistoryCache()
@@ -89,7 +90,7 @@ class _Reader:
     ) -> None:
         self._body, self._hit, self._kind = body, hit, kind
         self._rollout, self._renderer, self._settings = rollout, renderer, settings
-        self._intake = Intake(renderer.modalities, settings, body.data, renderer.no_media)
+        self._intake = Intake(renderer.modalities, settings, body.data.pieces[0], renderer.no_media)
         self._intake.num_media = hit.prefix.num_media if hit else 0
         if (cache := rollout.history_cache).keeps_messages:
             self._intake.known = {key: name for key, name in cache.media.items() if rollout.media.is_intact(name)}
@@ -169,7 +170,7 @@ class _Reader:
         field, hit = self._kind.history_field, self._hit
         fields: Fields | None
         if hit is None:
-            fields = decode_json(self._body.data, Fields, self._settings)
+            fields = decode_json(self._body.data.joined() or b"{}", Fields, self._settings)
         elif (fields := self._body.fields_after(hit.prefix, self._settings)) is None:
             return None
         items = fields.pop(field, None)

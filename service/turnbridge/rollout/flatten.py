@@ -4,16 +4,18 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
-from msgspec import structs
+from msgspec import Struct, structs
 
 from turnbridge.chat import MM_TOKEN_TYPES, Attachment, Message
 from turnbridge.rollout.records import PlacedMedia, TurnRecord, TurnTokens, join_routing, join_versions, unpack_ids
-from turnbridge.wire.arrays import Bytes
+from turnbridge.wire.arrays import Bytes, Floats, Ints
 from turnbridge.wire.messages import AssistantMessage, ChatMessage, Function, MediaUrl, Part, ToolCall
 from turnbridge.wire.rollouts import Omitted, RolloutOptions, TurnSummary
+from turnbridge.wire.sampling import Sampling
 from turnbridge.wire.speech import Speech
 from turnbridge.wire.tokens import (
     RULED_OUT,
+    FinishReason,
     MediaSpan,
     PromptTokensDetails,
     SamplingMask,
@@ -21,6 +23,7 @@ from turnbridge.wire.tokens import (
     Turn,
     TurnSpan,
     Usage,
+    WeightVersion,
 )
 
 
@@ -94,6 +97,34 @@ def wire_turn(record: TurnRecord, options: RolloutOptions, speech: Speech | None
     return Turn(**flatten([record], [is_trainable(record, options)]), **_details(record), speech=speech)
 
 
+class SampledReply(Struct, frozen=True, kw_only=True):
+    """The fields of a `Turn` that the dialects' replies are made from. Its arrays cover only the sampled tokens."""
+
+    id: str
+    message: AssistantMessage
+    finish_reason: FinishReason
+    stop_reason: int | str | None
+    sampling: Sampling
+    usage: Usage
+    token_ids: Ints
+    logprobs: Floats
+    top_logprobs: TopLogprobs | None
+    weight_versions: list[WeightVersion]
+    speech: Speech | None
+
+
+def sampled_reply(record: TurnRecord, speech: Speech | None) -> SampledReply:
+    tokens = record.tokens
+    return SampledReply(
+        **_reply_fields(record),
+        token_ids=unpack_ids(tokens.expanded)[-tokens.num_sampled :],
+        logprobs=np.frombuffer(tokens.logprobs, "<f8"),
+        top_logprobs=_top_logprobs([tokens]) if tokens.top_logprobs else None,
+        weight_versions=tokens.weight_versions,
+        speech=speech,
+    )
+
+
 def without(record: TurnRecord, omitted: Collection[Omitted]) -> TurnRecord:
     """The routing goes in either case, since its rows start in the tail."""
     tokens = structs.replace(record.tokens, rows=None)
@@ -138,26 +169,31 @@ def turn_span(record: TurnRecord, reward: float | None, *, is_trained: bool) -> 
     )
 
 
-def _details(record: TurnRecord) -> dict[str, Any]:
-    """The fields that a turn and its summary share."""
+def _reply_fields(record: TurnRecord) -> dict[str, Any]:
     tokens, reply = record.tokens, record.reply
     cached = None if record.num_cached is None else PromptTokensDetails(record.num_cached)
     content = reply.text or (None if reply.calls else "")
     return {
         "id": record.id,
-        "parent": record.parent,
-        "label": record.label,
-        "other_parents": list(record.other_parents),
-        "start": tokens.start,
         "message": AssistantMessage("assistant", content, reply.reasoning, _tool_calls(reply)),
         "finish_reason": record.finish_reason,
         "stop_reason": record.stop_reason,
         "sampling": record.sampling,
+        "usage": Usage(tokens.first_sampled, tokens.num_sampled, tokens.end, cached),
+    }
+
+
+def _details(record: TurnRecord) -> dict[str, Any]:
+    """The fields that a turn and its summary share."""
+    return _reply_fields(record) | {
+        "parent": record.parent,
+        "label": record.label,
+        "other_parents": list(record.other_parents),
+        "start": record.tokens.start,
         "constrained": record.is_constrained,
         "restarts": record.restarts,
         "model": record.model,
         "adapter": record.adapter,
-        "usage": Usage(tokens.first_sampled, tokens.num_sampled, tokens.end, cached),
         "fork": record.fork,
         "tool_call_errors": list(record.call_errors),
     }
