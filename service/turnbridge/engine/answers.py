@@ -14,8 +14,8 @@ _ANSWER_COST = 2
 """An answer is in memory as its body, and as what that decodes to."""
 _UNKNOWN_SIZE = 2**22
 """Stands for the size of an answer that a proxy has sent on without its length."""
-_SLICE = 2**14
-"""The most that is read of a stream at once: some 75 events of one token, which take a few milliseconds."""
+_SLICE = 2**13
+"""The most that is read of a stream at once: some 40 events of one token. aiohttp reads twice this ahead."""
 _BACKLOG = 2**15
 """A stream is behind once it has read this many bytes of events, and has not yet come to the end of what was sent."""
 _TOKEN_SIZE = 100
@@ -51,7 +51,7 @@ async def read_streamed(
             line_size = line_size + len(piece) if end < 0 else len(piece) - end - 1
             if was_small and line_size > FREE:
                 await hold.take(_ANSWER_COST * max(expected_size, line_size), Stage.ENGINE_ANSWER)
-            if was_small and (backlog or not num_sampled):  # after a burst, all streams are behind or just beginning
+            if was_small and (backlog > _SLICE or not num_sampled):  # after a burst, all streams are behind or just beginning
                 await pacer.wait()
             backlog = backlog + len(piece) if line_size else 0
             yield piece
