@@ -45,7 +45,8 @@ async def offload(cost: int, work: Callable[P, T], *args: P.args, **kwargs: P.kw
     if cost < _LIGHT:
         return work(*args, **kwargs)
     caller, loop = CALLER.get() or Caller(), asyncio.get_running_loop()
-    if cost < HEAVY and caller.is_slow_until <= loop.time():
+    # A caller whose thread is busy has more under way. Many pieces in one pass would hold up the loop.
+    if cost < HEAVY and caller.is_slow_until <= loop.time() and not caller.thread.locked():
         began = time.thread_time()
         try:
             return work(*args, **kwargs)

@@ -25,17 +25,25 @@ from turnbridge.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def serve(settings: Settings) -> None:
     """Raises `StartupError` when the service cannot start, or its child engine dies."""
-    with suppress(AttributeError):  # only glibc has it, and it has to come before the first thread
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)  # or each thread keeps the large buffers that it has freed
+    _tune_allocator()
     renderer = load_renderer(settings)
     configure_logging(settings.log_level)
     _tune_process(settings)
     uvloop.run(_run(settings, renderer))
+
+
+def _tune_allocator() -> None:
+    """It has to come before the first thread."""
+    with suppress(AttributeError):  # only glibc has it
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)  # or each thread keeps the large buffers that it has freed
+        mallopt(_M_MMAP_THRESHOLD, 2**23)  # by default it rises to 32 MiB, and large bodies leave holes in the heap
+        mallopt(_M_TRIM_THRESHOLD, 2**26)  # or a turn's buffers go back to the kernel, and fault in at the next turn
 
 
 def _tune_process(settings: Settings) -> None:
