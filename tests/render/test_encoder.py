@@ -16,7 +16,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from tests.render.checkpoints import GRANITE, QWEN3_VL, SMOLVLM, tokenizer
 from turnbridge.render.encoder import WORD_PATTERNS, Encoder
-from turnbridge.render.vocab import Vocab, byte_alphabet
+from turnbridge.render.vocab import BREAK, Vocab, byte_alphabet
 
 ADDED = ["<|im_end|>", "<|im_start|>", "<think>", "<|im", "\n\n\n"]
 SPACES = [char for char in map(chr, range(0x3001)) if char.isspace()] + list("\u180e\u200b\u200d\u2060\ufeff▁")
@@ -195,3 +195,15 @@ def test_a_span_between_two_added_tokens_gets_the_tokens_between_them(name):
         head = f"{before}<think>"
         ids, [(start, end)] = vocab.encode_spans(f"{head}{inside}<think>", [(len(head), len(head + inside))])
         assert (start, end) == (len(vocab.encode(head)), len(ids) - 1), ascii(head + inside)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama3", "gemma"])
+def test_a_few_broken_spellings_give_the_ids_and_spans_that_many_do(name, monkeypatch):
+    vocab, rng, texts = Vocab(loaded(name)[0]), random.Random(0), nasty_texts(3, 10**6)
+    for _ in range(300):
+        pieces = ["x" + next(texts) + rng.choice(["<think>", f"<{BREAK}think>", f"<{BREAK}", ""]) for _ in range(5)]
+        text, spans = "".join(pieces), [(len(pieces[0]), len("".join(pieces[:4])))]
+        with monkeypatch.context() as patch:
+            patch.setattr("turnbridge.render.vocab.FEW_BREAKS", 0)
+            expected = vocab.encode_spans(text, spans)
+        assert vocab.encode_spans(text, spans) == expected, ascii(text)

@@ -5,7 +5,7 @@ import re
 import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, groupby, pairwise
 
 import numpy as np
@@ -21,6 +21,8 @@ SEAM_TOKENS = 32
 """More tokens than cutting a text in two can add."""
 ROOMY_CHARS_PER_TOKEN = 6
 """Text with more characters than this for each token of room is counted in chunks before it is encoded."""
+FEW_BREAKS = 256
+"""With more, encoding the runs between them one by one would save nothing."""
 _ASCII = "".join(map(chr, range(128)))
 
 
@@ -75,7 +77,7 @@ class Vocab:
         self.size = len(self._bytes)
         self._sizes = np.fromiter(map(len, self._bytes), np.int16)
         encoder = Encoder(tokenizer)
-        self.encode = encoder.encode
+        self.encode, self._is_fast = encoder.encode, encoder.is_fast
         self._keeps_ascii = encoder.is_fast and _is_byte_level(tokenizer) and self.decode(self.encode(_ASCII)) == _ASCII
 
     @property
@@ -88,16 +90,37 @@ class Vocab:
 
     def encode_spans(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         """Encode `text`, without its `BREAK`s, and find the tokens that overlap each span of characters."""
-        if BREAK in text:
+        if (num_breaks := text.count(BREAK)) > (FEW_BREAKS if self._is_fast else 0):
             return self._encode_broken(text, spans)
-        ids = self.encode(text)
+        breaks = [match.start() for match in re.finditer(BREAK, text)] if num_breaks else []
+        plain = text.replace(BREAK, "") if breaks else text
+        ids = self._encode_around(text, breaks) if breaks else self.encode(text)
         # If the tokenizer normalised, stripped or added something, only its own offsets say where tokens are.
-        if not (self._keeps_ascii and text.isascii()) and b"".join(self.token_bytes(ids)) != text.encode():
+        if not (self._keeps_ascii and plain.isascii()) and b"".join(self.token_bytes(ids)) != plain.encode():
+            if breaks:
+                return self._encode_broken(text, spans)
             offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
             return ids, [_tokens_in(span, offsets, text) for span in spans]
+        if breaks:
+            moved = [at - len(BREAK) * bisect_left(breaks, at) for span in spans for at in span]
+            spans = list(zip(moved[::2], moved[1::2], strict=True))
         ends = self._sizes.take(np.fromiter(ids, np.intp, len(ids))).cumsum().data
-        spans = spans if text.isascii() else _byte_spans(text, spans)
+        spans = spans if plain.isascii() else _byte_spans(plain, spans)
         return ids, [(bisect_right(ends, start), bisect_left(ends, end) + bool(end)) for start, end in spans]
+
+    def _encode_around(self, text: str, breaks: list[int]) -> list[int]:
+        """Added tokens cut a text into runs that are encoded apart. Only a run with a `BREAK` takes the slow way."""
+        cuts = [0, *(match.start() for match in self._added_pattern.finditer(text)), len(text)]
+        ids, done = list[int](), 0
+        for index in dict.fromkeys(bisect_right(cuts, at) for at in breaks):
+            start, end = cuts[index - 1], cuts[index]
+            ids += self.encode(text[done:start]) + self._encode_broken(text[start:end], [])[0]
+            done = end
+        return ids + self.encode(text[done:])
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return spelling_pattern(self.added)
 
     def _encode_broken(self, text: str, spans: Sequence[Span]) -> tuple[list[int], list[Span]]:
         encoding = self._break_tokenizer.encode_batch([text], add_special_tokens=False)[0]
