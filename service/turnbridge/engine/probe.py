@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from turnbridge.chat import Message, Modality, Setup
+from turnbridge.engine.answers import read_chunk
 from turnbridge.engine.errors import NEEDS_NEWER, PAUSED
 from turnbridge.engine.protocol import (
     GENERATE,
@@ -22,7 +23,6 @@ from turnbridge.engine.protocol import (
     LacksPlugin,
     Refusal,
     Talker,
-    read_chunk,
     write_request,
 )
 from turnbridge.engine.sockets import EngineHttp

@@ -13,7 +13,8 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from turnbridge.budget import Hold
-from turnbridge.engine.protocol import Unreachable, read_refusal
+from turnbridge.engine.answers import read_refusal
+from turnbridge.engine.protocol import Unreachable
 from turnbridge.wire.arrays import Buffer
 
 KEEPALIVE = 4  # seconds; vLLM closes idle connections after 5

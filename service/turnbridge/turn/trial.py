@@ -14,9 +14,10 @@ import numpy as np
 from PIL import Image
 
 from turnbridge.chat import Attachment, Message, Modality, Setup
+from turnbridge.engine.answers import read_chunk
 from turnbridge.engine.errors import PAUSED, UNREACHABLE, caller_error, explain
 from turnbridge.engine.probe import PROBE_HEADERS, one_token
-from turnbridge.engine.protocol import GENERATE, ONE_TOKEN, EngineInfo, Refusal, read_chunk, write_request
+from turnbridge.engine.protocol import GENERATE, ONE_TOKEN, EngineInfo, Refusal, write_request
 from turnbridge.engine.sockets import EngineHttp
 from turnbridge.errors import BridgeError, ContextLengthExceeded, EngineGlitch, UnsupportedContent
 from turnbridge.logs import fields
