@@ -10,6 +10,7 @@ from tests.support.fake_engine.routes import Routes
 from tests.support.media import user, video, video_part
 from tests.support.served import refused
 from tests.support.service import QWEN, eventually, service
+from turnbridge.engine import pool
 
 
 async def until_unready(api, cause):
@@ -125,3 +126,12 @@ async def test_the_500s_of_a_dead_engine_core_are_not_blamed_on_the_turn(tmp_pat
         engine.fail(*[Status(500, "The server had an error while processing your request.")] * 9)
         with refused(503, "engine_unavailable"):
             await getattr(api, how)(await api.create(), None, [user(video_part(video()))])
+
+
+async def test_an_engine_without_the_weight_routes_is_not_asked_for_them_every_second(start, engine, monkeypatch):
+    engine.options.weight_routes, asked, read_version = False, [], pool.read_version
+    monkeypatch.setattr(pool, "read_version", lambda http: asked.append(http) or read_version(http))
+    await start()
+    await eventually(lambda: asked)
+    await asyncio.sleep(2.5)
+    assert len(asked) == 1

@@ -35,7 +35,7 @@ NewTrial = Callable[[Renderer, str], Trial]
 
 _POLL = 1.0
 _PAUSED_POLL = 0.2
-_TRIAL_POLL = 60.0
+_TRIAL_POLL = _ROUTE_POLL = 60.0
 _HEALTH_TIMEOUT = 10
 _PAUSED_POLL_TIMEOUT = 60
 _PROBE_TIMEOUT = 3600  # its token waits in the engine's queue, behind the turns of other replicas
@@ -78,6 +78,7 @@ class Engine:
         self._watch = EngineHttp(url, settings.engine_api_key, ahead)
         self._trial = new_trial(renderer, self.url)
         self._is_up = False
+        self._lacks_route_until = 0.0
         self._info: EngineInfo | None = None
         self._connection: asyncio.Transport | None = None
         self._probing: asyncio.Task[EngineInfo] | None = None
@@ -145,21 +146,28 @@ class Engine:
             self._policy.notify()
 
     async def _monitor_version(self) -> None:
-        """Without the weight routes it takes a token to ask, which is spent only on a stale engine."""
         while True:
             await asyncio.sleep(_POLL)
             await self.channels.keep_alive()
             before = self.num_updates, self.reported
             with suppress(EngineFailure, EngineError, TimeoutError):
                 async with asyncio.timeout(_POLL):
-                    try:
-                        version = await read_version(self.control)
-                    except Refusal:
-                        if not (self.staleness and self._info):
-                            continue
-                        version = version_of(await one_token(self.control, self._renderer, self._info.model))
-                if not self.is_updating and before == (self.num_updates, self.reported):  # or this is older news
+                    version = await self._ask_version()
+                is_current = not self.is_updating and before == (self.num_updates, self.reported)
+                if version is not None and is_current:
                     self.report(version)
+
+    async def _ask_version(self) -> str | None:
+        """Without the weight routes it takes a token to ask, which is spent only on a stale engine."""
+        if time.monotonic() >= self._lacks_route_until:
+            try:
+                return await read_version(self.control)
+            except Refusal as refusal:
+                if refusal.status in (404, 501):  # the engine logs each such request
+                    self._lacks_route_until = time.monotonic() + _ROUTE_POLL
+        if self.staleness and self._info:
+            return version_of(await one_token(self.control, self._renderer, self._info.model))
+        return None
 
     async def until_resumed(self) -> None:
         """One small request polls for all held turns, rather than each sending its whole prompt again and again."""
@@ -207,7 +215,7 @@ class Engine:
             if asking:
                 asking.cancel()
         self._info, self._connection, self.problem, self.has_been_tried = info, connection, "", True
-        self.run = info.started_at or secrets.token_hex(8)
+        self.run, self._lacks_route_until = info.started_at or secrets.token_hex(8), 0.0
         for channel in self.channels.all():
             channel.forget_media()
         log.info("engine ready", extra=fields(engine=self.url, **structs.asdict(info)))
