@@ -309,7 +309,9 @@ class TurnRun:
         return tuple(named)
 
     def _digests(self, branch: Branch) -> list[Digest]:
-        return self._request.digests or digest_tail(self._request.messages, branch, self._renderer.split_reasoning)
+        digests = self._request.digests or digest_tail(self._request.messages, branch, self._renderer.split_reasoning)
+        self._request = structs.replace(self._request, digests=digests)  # a fork needs them twice
+        return digests
 
     def _node(self, record: TurnRecord, branch: Branch, position: bytes) -> Node:
         """With the digests by which a resent history will find this turn."""
