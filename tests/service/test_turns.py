@@ -178,9 +178,9 @@ async def test_concurrent_siblings_are_branches_and_shared_tokens_train_once(api
     assert not leaves
 
 
-@pytest.mark.parametrize(("options", "sizes"), [({}, [1, 128, 21]), ({"stream_interval": 1}, [1] * 150)])
+@pytest.mark.parametrize(("options", "sizes"), [({}, [1, 256, 43]), ({"stream_interval": 1}, [1] * 300)])
 async def test_a_stream_comes_in_pieces_of_the_rollouts_interval(api, engine, options, sizes):
-    engine.options.reply_tokens = 150
+    engine.options.reply_tokens = 300
     events = [data async for name, data in api.events(await api.create(**options), None, "Hi") if name == "delta"]
     assert [len(delta["token_ids"]) for delta in events if delta["token_ids"]] == sizes
     assert events[0]["content"]

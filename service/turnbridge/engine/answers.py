@@ -93,7 +93,7 @@ async def read_streamed(
             line_size = line_size + len(piece) if end < 0 else len(piece) - end - 1
             if was_small and line_size > FREE:
                 await hold.take(_ANSWER_COST * max(expected_size, line_size), Stage.ENGINE_ANSWER)
-            if was_small and (backlog > _SLICE or not num_sampled):  # as all are after a burst
+            if was_small and (backlog - line_size > _SLICE or not num_sampled):  # as all are after a burst
                 await pacer.wait()
             backlog = backlog + len(piece) if line_size else 0
             yield piece

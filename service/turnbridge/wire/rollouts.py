@@ -35,7 +35,7 @@ CacheSalt = Annotated[str, Meta(max_length=128, pattern=r"^[^@/\\\x00]+$")]  # v
 
 Omitted = Literal["routed_experts", "tail"]
 
-STREAM_INTERVAL = 128
+STREAM_INTERVAL = 256
 """Programs read most streams. Each piece costs CPU in vLLM, here and in the reader, however few tokens it has."""
 
 
