@@ -147,7 +147,8 @@ async def serving(concurrencies=CONCURRENCIES, num_pairs=16):
 
 
 async def smolvlm(concurrencies=(1, 8, 32), num_pairs=4):
-    engine = Vllm(SMOLVLM, _REPLY_TOKENS, *ENGINES["smolvlm_engine"].flags, _BATCH)
+    # A CPU without AVX-512 is several times slower in bfloat16.
+    engine = Vllm(SMOLVLM, _REPLY_TOKENS, *ENGINES["smolvlm_engine"].flags, "--dtype=float32", _BATCH)
     async with servers.turnbridge(engine) as server:
         rows = await _Contest(server, engine, num_pairs, 2).single_turns("image to text", _screenshot, concurrencies)
     return [Table("smolvlm", "Mean latency on real vLLM, with SmolVLM", _columns("vLLM"), rows)]
