@@ -19,8 +19,8 @@ class Stage(IntEnum):
 
     REPLY = 0
     ENGINE_ANSWER = 1
-    ENGINE_REQUEST = 2
-    STREAM_BACKLOG = 3
+    STREAM_BACKLOG = 2
+    ENGINE_REQUEST = 3
 
 
 class _Semaphore:
