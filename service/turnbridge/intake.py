@@ -34,10 +34,15 @@ _MODALITIES: dict[str, Modality] = {
 }
 
 
-def decode_json(data: bytes | msgspec.Raw, shape: type[T], settings: Settings, origin: str = "") -> T:
-    """`origin` is where `data` stands in its request. Values left as `Raw` are not checked for depth."""
+def decode_json(
+    data: bytes | msgspec.Raw, shape: type[T], settings: Settings, origin: str = "", num_counted: int = 0
+) -> T:
+    """`origin` is where `data` stands in its request, and `num_counted` are the values of a part left out of it.
+
+    Values left as `Raw` are not checked for depth.
+    """
     if isinstance(data, bytes):  # a `Raw` is a piece of a body that has been counted
-        check_breadth(data, settings)
+        check_breadth(data, settings, num_counted)
     try:
         value = msgspec.json.decode(data, type=shape)
     except msgspec.ValidationError as error:

@@ -20,7 +20,7 @@ from turnbridge.chat import Message
 from turnbridge.dialects.fields import Fields, ToolSet
 from turnbridge.history.match import History
 from turnbridge.intake import decode_json, without_half_pairs
-from turnbridge.json_scan import Body, check_breadth, count_values
+from turnbridge.json_scan import Body, count_values
 from turnbridge.settings import Settings
 
 T = TypeVar("T")
@@ -130,8 +130,7 @@ class RequestBytes:
     def fields_after(self, prefix: Prefix, settings: Settings) -> Fields | None:
         """The body without the prefix's items. None if they were not the start of the history after all."""
         rest, _ = self._without(prefix)
-        check_breadth(rest, settings, prefix.num_values)
-        fields = decode_json(rest, Fields, settings)
+        fields = decode_json(rest, Fields, settings, num_counted=prefix.num_values)
         items = fields.get(self._field)
         return fields if isinstance(items, list) and items and items.pop(0) == Raw(self._stand_in) else None
 
