@@ -146,7 +146,7 @@ async def serving(concurrencies=CONCURRENCIES, num_pairs=16):
     return [Table("serving", "Mean latency on real vLLM, with the tiny model", _columns("vLLM"), rows)]
 
 
-async def smolvlm(concurrencies=(1, 8, 32), num_pairs=4):
+async def smolvlm(concurrencies=(1, 8, 32), num_pairs=2):
     # A CPU without AVX-512 is several times slower in bfloat16.
     engine = Vllm(SMOLVLM, _REPLY_TOKENS, *ENGINES["smolvlm_engine"].flags, "--dtype=float32", _BATCH)
     async with servers.turnbridge(engine) as server:
