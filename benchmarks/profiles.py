@@ -13,13 +13,13 @@ from benchmarks.report import Table
 
 _LEAST_SHARE = 0.01
 _STAGES = {
-    "HTTP, with socket writes": r"\(aiohttp/(?!web_(app|middlewares))|api/http\.py",
+    "HTTP, with socket writes": r"\(aiohttp/(?!web_(app|middlewares))|api/http\.py|engine/sockets\.py",
     "decode the request, media": r"turnbridge/(intake|media)\.py",
     "dialect, history matching": r"turnbridge/(dialects|history)/",
     "tokenise": r"render/(vocab|encoder)\.py",
     "parse the reply": r"render/reply/",
     "template": r"turnbridge/render/",
-    "decode the engine's answer": r"engine/protocol\.py",
+    "decode the engine's answer": r"engine/answers\.py",
     "plan, check, flatten": r"turnbridge/(rollout/|turn/(plan|checks|completion))",
     "encode JSON": r"turnbridge/wire/",
     "write files": r"store/files\.py",
@@ -34,7 +34,7 @@ _REST = "event loop, socket reads"
 def profiled(pid, path):
     """Writes folded stacks, which flame graph tools and speedscope read."""
     program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
-    command = [program, "record", f"--pid={pid}", "--rate=500", "--format=raw", "--nonblocking", f"--output={path}"]
+    command = [program, "record", f"--pid={pid}", "--rate=250", "--format=raw", f"--output={path}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as spy:
         if not spy.stdout.readline():
             raise Invalid("py-spy could not attach")
@@ -46,7 +46,6 @@ def profiled(pid, path):
 
 
 def _stacks(path):
-    # Sampling without stopping the process now and then reads a name that holds line breaks.
     for stack, count in re.findall(r"^(.*\)) (\d+)$", path.read_text(errors="replace"), re.MULTILINE):
         yield stack.split(";"), int(count)
 
