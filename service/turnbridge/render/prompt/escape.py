@@ -34,13 +34,12 @@ class Escaper:
 
     def value(self, value: Any) -> Any:
         """Escape every string in a JSON value."""
-        search = self._pattern.search  # nearly every string needs nothing, and a long history has thousands
         if isinstance(value, str):
-            return self.text(value) if search(value) else value
+            return self.text(value)
         if isinstance(value, list):
-            return list(map(self.value, value))
+            return [self.value(item) for item in value]
         if isinstance(value, dict):
-            return {self.text(key) if search(key) else key: self.value(item) for key, item in value.items()}
+            return {self.text(key): self.value(item) for key, item in value.items()}
         return value
 
 
