@@ -12,7 +12,7 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
-from turnbridge.budget import Hold
+from turnbridge.budget import UNCOUNTED, Hold
 from turnbridge.engine.answers import read_refusal
 from turnbridge.engine.protocol import Unreachable
 from turnbridge.wire.arrays import Buffer
@@ -41,12 +41,12 @@ class _Reader(asyncio.BufferedProtocol):
     """Stands between a socket and aiohttp's protocol. The loop alone would take 256 KB from every socket at once."""
 
     def __init__(self, protocol: ResponseHandler, ahead: ReadAhead) -> None:
-        self.hold: Hold | None = None
+        self.hold = UNCOUNTED
         """That of the call whose answer is coming."""
         self._protocol, self._ahead = protocol, ahead
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._ahead.buffer if self.hold and self.hold.is_held else self._ahead.buffer[: self._ahead.size]
+        return self._ahead.buffer if self.hold.is_held else self._ahead.buffer[: self._ahead.size]
 
     def buffer_updated(self, nbytes: int) -> None:
         self._protocol.data_received(bytes(self._ahead.buffer[:nbytes]))
@@ -136,7 +136,7 @@ class EngineHttp:
         path: str,
         body: bytes | AsyncIterator[Buffer] | None = None,
         headers: dict[str, str] | None = None,
-        hold: Hold | None = None,
+        hold: Hold = UNCOUNTED,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """A 200 response. Leaving before its end closes the connection, which stops the engine's work.
 
